@@ -1,0 +1,1 @@
+"""Quantized layers in plain torch: formats, policy and dispatch. Nothing here knows of ComfyUI."""

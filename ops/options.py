@@ -1,0 +1,68 @@
+"""The options shared by the nodes, the Python API and the command line, checked once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+from .globs import parse_exclude, parse_overrides
+from .schemes import SCHEMES
+
+BACKENDS = ("auto", "tc", "sparse", "int_mm", "dequant")
+SITU_MODES = ("fused", "separate", "off")
+FLOAT = "float"
+
+
+def _one_of(option: str, value: object, allowed: Collection[str]) -> str:
+    word = str(value).strip().lower()
+    if word not in allowed:
+        raise ValueError(f"Unknown {option}: {value!r}. Use one of: {', '.join(allowed)}.")
+    return word
+
+
+@dataclass(frozen=True)
+class Options:
+    """Build with `Options.of`, which accepts what people type."""
+
+    backend: str = "auto"
+    scheme: str = "int8_convrot"
+    sparse_min_k: int = 640
+    situ: str = "fused"
+    min_features: int = 128
+    exclude: tuple[str, ...] = ()
+    overrides: tuple[tuple[str, str], ...] = ()
+    calibration: Any = None
+    sparse_fraction: float = 1.0
+    fuse_blocks: bool = True
+
+    @classmethod
+    def of(cls, **given: Any) -> Options:
+        """Raises ValueError, naming the option, for anything unknown or meaningless."""
+        known = [field.name for field in fields(cls)]
+        for name in given:
+            if name not in known:
+                raise ValueError(f"Unknown option: {name!r}. The options are: {', '.join(known)}.")
+        for name, allowed in (("backend", BACKENDS), ("scheme", SCHEMES), ("situ", SITU_MODES)):
+            if name in given:
+                given[name] = _one_of(name, given[name], allowed)
+        given["exclude"] = parse_exclude(given.get("exclude"))
+        given["overrides"] = tuple(
+            (glob, _one_of(f"scheme in overrides, for {glob!r}", scheme, (*SCHEMES, FLOAT)))
+            for glob, scheme in parse_overrides(given.get("overrides"))
+        )
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name in ("sparse_min_k", "min_features"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+                raise ValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
+        if not isinstance(self.sparse_fraction, int | float) or not 0 <= self.sparse_fraction <= 1:
+            raise ValueError(f"sparse_fraction must be between 0 and 1, not {self.sparse_fraction!r}.")
+        usable = ("auto", *SCHEMES[self.scheme].backends)
+        if self.backend not in usable:
+            raise ValueError(
+                f"backend {self.backend!r} cannot run scheme {self.scheme!r}. "
+                f"Choose another scheme, or one of these backends: {', '.join(usable)}."
+            )

@@ -1,0 +1,100 @@
+"""The records that hold a quantized weight and a low-rank side branch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How to read a weight's tensors. Holds none itself, so it can key caches and cross a custom op as text."""
+
+    scheme: str
+    out_features: int
+    in_features: int
+    rotation: int = 0  # group size of the regular Hadamard rotation along K; 0 for none
+    group: int = 0  # size of a scale's tile or group; 0 for one scale a channel or a tensor
+    sparse: bool = False
+    variant: str = ""  # a scheme's own switch
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def from_json(text: str) -> WeightFormat:
+        return WeightFormat(**json.loads(text))
+
+
+@dataclass(frozen=True, eq=False)
+class QuantWeight:
+    """A quantized [N, K] weight.
+
+    With V the decoded `codes` and R the rotation, the layer computes `((x * input_gain) R) V^T + (x down^T) up^T`.
+    """
+
+    format: WeightFormat
+    codes: Tensor  # packed as the scheme says; one row per output channel
+    scale: Tensor  # dense INT8 and FP8: float32, one element or [N, 1]
+    zero: Tensor | None = None
+    meta: Tensor | None = None  # positions of the kept values of a 2:4 weight
+    input_scale: Tensor | None = None  # a static activation scale
+    input_gain: Tensor | None = None  # [K]
+    basis: Tensor | None = None  # [g, g], a block of R that is not the regular Hadamard matrix
+    down: Tensor | None = None  # [r, K], with `up` a stored low-rank correction
+    up: Tensor | None = None  # [N, r]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensor fields that are set, by name. `QuantWeight(format, **tensors)` is the inverse."""
+        return {name: tensor for name in TENSOR_FIELDS if (tensor := getattr(self, name)) is not None}
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> QuantWeight:
+        return QuantWeight(self.format, **{name: function(tensor) for name, tensor in self.tensors().items()})
+
+    def to(self, device: torch.device | str) -> QuantWeight:
+        return self.map(lambda tensor: tensor.to(device))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+
+TENSOR_FIELDS = tuple(field.name for field in fields(QuantWeight) if field.name != "format")
+
+
+class LowRank:
+    """A side branch `(x down^T) up^T` on the layer's own input, unrotated: down is [r, K], up is [N, r]."""
+
+    __slots__ = ("_aligned", "down", "up")
+
+    def __init__(self, down: Tensor, up: Tensor) -> None:
+        self.down = down
+        self.up = up
+        self._aligned: LowRank | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(torch.nn.functional.linear(x, self.down.to(x)), self.up.to(x))
+
+    def stacked(self, other: LowRank) -> LowRank:
+        """The sum of two branches as one, in this one's dtype."""
+        return LowRank(torch.cat([self.down, other.down.to(self.down)]), torch.cat([self.up, other.up.to(self.up)], 1))
+
+    def aligned(self, like: Tensor) -> LowRank:
+        """The branch as kernels read it: contiguous, in `like`'s dtype and on its device, the rank a multiple of 16.
+
+        Factors that already are so are not copied. A copy is kept for the next call.
+        """
+        kept = self._aligned
+        if kept is not None and kept.up.dtype == like.dtype and kept.up.device == like.device:
+            return kept
+        down, up = self.down.to(like).contiguous(), self.up.to(like).contiguous()
+        if missing := -down.shape[0] % 16:
+            down, up = torch.nn.functional.pad(down, (0, 0, 0, missing)), torch.nn.functional.pad(up, (0, missing))
+        self._aligned = LowRank(down, up)
+        return self._aligned
