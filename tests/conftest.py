@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -20,6 +21,7 @@ if "W8A8_CACHE_DIR" not in os.environ:
 
 bootstrap.load_pack()
 bootstrap.use_comfyui(cpu=not HAS_GPU)
+sys.path.append(str(bootstrap.ROOT / "benchmarks"))  # its scripts import each other by name, and tests share them
 
 
 def pytest_runtest_setup(item):

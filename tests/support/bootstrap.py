@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -9,6 +10,7 @@ from types import ModuleType
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = "comfyui_w8a8"
 PINNED_COMFYUI = ROOT / ".dev" / "ComfyUI"
+SHIPPED = ("__init__.py", "cli", "kernels", "nodes", "ops", "web", "example_workflows", "pyproject.toml")
 
 
 def load_pack() -> ModuleType:
@@ -21,6 +23,16 @@ def load_pack() -> ModuleType:
         sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[PACKAGE])
     return sys.modules[PACKAGE]
+
+
+def copy_pack(destination: Path) -> None:
+    """Copies what an installation needs. A link would do, but Windows may not allow one."""
+    destination.mkdir(parents=True)
+    for name in SHIPPED:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, destination / name, ignore=shutil.ignore_patterns("__pycache__"))
+        elif (ROOT / name).is_file():
+            shutil.copy2(ROOT / name, destination)
 
 
 def find_comfyui() -> Path | None:
