@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .engines import bnb
 from .globs import parse_exclude, parse_overrides
 from .schemes import SCHEMES
 
-BACKENDS = ("auto", "tc", "sparse", "int_mm", "dequant")
+BACKENDS = ("auto", "tc", "sparse", "int_mm", "dequant", "bnb")
 SITU_MODES = ("fused", "separate", "off")
 FLOAT = "float"
 
@@ -66,3 +67,5 @@ class Options:
                 f"backend {self.backend!r} cannot run scheme {self.scheme!r}. "
                 f"Choose another scheme, or one of these backends: {', '.join(usable)}."
             )
+        if self.backend == "bnb" and (obstacle := bnb.import_obstacle()):
+            raise ValueError(f"backend 'bnb': {obstacle}.")

@@ -50,7 +50,7 @@ def decode(weight: QuantWeight, rows: slice) -> Tensor:
     return dense_codes(weight, rows).float().mul_(row_scales(weight, rows))
 
 
-_W8A8_BACKENDS = ("tc", "sparse", "int_mm", "dequant")
+_W8A8_BACKENDS = ("tc", "sparse", "int_mm", "dequant", "bnb")
 SCHEMES = (
     Scheme("int8_convrot", _plan_rotated, quantize, decode, _W8A8_BACKENDS),
     Scheme("int8_row", partial(WeightFormat, "int8_row"), quantize, decode, _W8A8_BACKENDS),

@@ -1,0 +1,50 @@
+"""Plain-torch references for the block-scaled INT8 kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .prologue import CHUNK_ELEMENTS, PLAIN, SCALE_FLOOR, Prologue, prologue_ref
+
+TILE_FLOOR = 1e-8  # TurboDiffusion's least absmax
+
+
+def block_quant_ref(
+    x: Tensor, block: int = 128, height: int = 1, saturate: bool = False, prologue: Prologue = PLAIN
+) -> tuple[Tensor, Tensor]:
+    """Round tiles of `height` rows by `block` columns: x [M, *] -> int8 [M, K], float32 scales [ceil(K / block), M].
+
+    The scale is absmax / 127. With `saturate` it is TurboDiffusion's max(absmax, 1e-8) / 128, and +128 becomes 127.
+    Every row gets a copy of its tile's scale, so the GEMM needn't know the height.
+    """
+    m, k = x.shape[0], prologue.features(x.shape[1])
+    blocks = -(-k // block)
+    codes = x.new_empty((m, k), dtype=torch.int8)
+    scales = x.new_empty((blocks, m), dtype=torch.float32)
+    step = max(CHUNK_ELEMENTS // (height * x.shape[1]), 1) * height
+    for start in range(0, m, step):
+        count = min(step, m - start)
+        rows = slice(start, start + count)
+        y = functional.pad(prologue_ref(x, prologue, rows), (0, -k % block, 0, -count % height))
+        y = y.view(-1, height, blocks, block)
+        peak = y.abs().amax((1, 3), keepdim=True)
+        scale = peak.clamp_min(TILE_FLOOR) / 128 if saturate else (peak / 127).clamp_min(SCALE_FLOOR)
+        codes[rows] = (y / scale).round_().clamp_(-128, 127).view(-1, blocks * block)[:count, :k]
+        scales[:, rows] = scale.view(-1, blocks).repeat_interleave(height, 0)[:count].T
+    return codes, scales
+
+
+def gemm_block_ref(
+    a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, block: int = 128
+) -> Tensor:
+    """y[m, n] = bias[n] + sum over blocks b of (a[m, b] . w[n, b]) a_scale[b, m] w_scale[n // block, b].
+
+    a is int8 [M, K] and w int8 [N, K]. A block's dot product stays under 2^24, so float32 holds it exactly.
+    """
+    y = a.new_zeros((a.shape[0], w.shape[0]), dtype=torch.float32)
+    column_scales = w_scale.float().repeat_interleave(block, 0)[: w.shape[0]]
+    for index, (a_part, w_part) in enumerate(zip(a.split(block, 1), w.split(block, 1), strict=True)):
+        y.addcmul_(a_part.float() @ w_part.float().T, a_scale[index, :, None] * column_scales[:, index])
+    return (y if bias is None else y + bias).to(dtype)
