@@ -1,9 +1,10 @@
 """Trains the demo model, a 1.7M-parameter Flux, by flow matching on drawn pictures. Needs a GPU and ComfyUI.
 
-python -m demo.train [--seconds 70] [--output demo/tiny_flux.safetensors]
+The shipped weights come from the default arguments.
 """
 
 import argparse
+import sys
 import time
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from tests.support import bootstrap
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+import codec
+import pictures
 
-from . import codec, pictures
+from support import bootstrap
 
 # fmt: off
 # Width, depth and the two input widths are free; ComfyUI's loader assumes the rest.
@@ -89,7 +92,7 @@ def train(seconds: float, batch: int, per_subject: int, device: torch.device) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=70)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--pictures", type=int, default=4096, help="of each subject")
