@@ -1,0 +1,62 @@
+"""End-to-end error of every scheme on two trained encoders. Runs on the CPU and downloads the models."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+from real_models import LOADERS, RealModel
+from torch import Tensor
+
+import comfyui_w8a8
+from comfyui_w8a8.kernels.block_ref import block_quant_ref
+from comfyui_w8a8.kernels.prologue import act_quant_ref
+from comfyui_w8a8.ops.engines import bnb
+from comfyui_w8a8.ops.schemes import SCHEMES
+from comfyui_w8a8.ops.schemes.block import BLOCK_SCHEMES, TILED
+from comfyui_w8a8.ops.schemes.fp8 import E4M3, FP8_SCHEMES
+
+
+def _round_input(layer: comfyui_w8a8.QuantLinear, args: tuple[Tensor]) -> Tensor:
+    """On the CPU these schemes multiply in float, which would flatter them. Round as their GPU quantizers do."""
+    fmt, x = layer.runner.format, args[0].flatten(0, -2)
+    if fmt.scheme in FP8_SCHEMES:
+        codes, scale = act_quant_ref(x, dtype=E4M3, static_scale=layer.quant_weight.input_scale)
+        return (codes.float() * scale[:, None]).view_as(args[0])
+    tiled = fmt.scheme == TILED
+    codes, scale = block_quant_ref(x, fmt.group, fmt.group if tiled else 1, tiled)
+    return (codes * scale.T.repeat_interleave(fmt.group, 1)[:, : x.shape[1]]).view_as(args[0])
+
+
+def measure(model: RealModel, **options: Any) -> dict[str, Any]:
+    """SQNR in dB on held-out inputs, and the bits stored for each quantized weight, scales included."""
+    module = model.fresh()
+    layers = comfyui_w8a8.quantize_model(module, **options).quantized
+    for record in layers:
+        if record.scheme in (*BLOCK_SCHEMES, *FP8_SCHEMES) and options.get("backend") != "dequant":
+            module.get_submodule(record.name).register_forward_pre_hook(_round_input)
+    bits = 8 * sum(r.bytes_after for r in layers) / sum(r.out_features * r.in_features for r in layers)
+    return {"layers": len(layers), "bits": round(bits, 2), "sqnr_db": round(model.sqnr(module), 1)}
+
+
+def _rows(model: RealModel) -> list[dict[str, Any]]:
+    @cache
+    def calibration() -> Any:
+        return comfyui_w8a8.calibrate(model.module, lambda: model.run(model.module, model.calibration))
+
+    cases = [(scheme, "auto") for scheme in SCHEMES] + [("int8_convrot", "dequant"), ("int8_convrot", "sparse")]
+    if bnb.import_obstacle() is None:
+        cases += [("int8_row", "bnb"), ("int8_convrot", "bnb")]
+    half = model.fresh()
+    half.load_state_dict({name: t.to(torch.bfloat16) for name, t in half.state_dict().items()}, assign=True)
+    rows = [{"scheme": "bf16", "backend": "", "bits": 16, "sqnr_db": round(model.sqnr(half), 1)}]
+    for scheme, backend in cases:
+        stats = calibration() if scheme == "fp8_static" else None
+        result = measure(model, scheme=scheme, backend=backend, calibration=stats)
+        rows.append({"scheme": scheme, "backend": backend, **result})
+    return [{"model": model.name, **row} for row in rows]
+
+
+def run() -> list[dict[str, Any]]:
+    return [row for load in LOADERS.values() for row in _rows(load())]
