@@ -2,20 +2,45 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from ..kernels.prologue import CODE_LIMITS, round_rows
+from ..kernels.rotation import rotate
+from .calibration.hessian import hessian, output_error
+from .calibration.pruning import low_rank, prune
+from .calibration.rounding import round_compensated
+from .calibration.statistics import LayerStats, excerpt
+from .losses import Loss
 from .options import Options
 from .policy import LayerPlan
-from .schemes import quantize
-from .weights import QuantWeight
+from .report import Report
+from .schemes import decode, dequantize, quantize
+from .schemes.fp8 import static_scale
+from .sparsity import is_two_four, magnitude_mask
+from .weights import QuantWeight, WeightFormat
+
+# A calibration sees a few prompts. One bit of E4M3's exponent is a cheap guard against a louder one.
+_STATIC_HEADROOM = 2.0
+
+
+def workspace_bytes(plan: LayerPlan, options: Options) -> int:
+    """About the most memory that `quantize_layer` takes on its device."""
+    n, k = plan.out_features, plan.in_features
+    return 4 * (4 * n * k if options.calibration is None else 7 * n * k + 4 * k * k)
 
 
 def quantize_layer(
-    weight: Tensor, plan: LayerPlan, options: Options, device: torch.device | None = None
+    weight: Tensor, plan: LayerPlan, options: Options, device: torch.device | None = None, report: Report | None = None
 ) -> QuantWeight:
-    """Quantize a float [N, K] weight on `device`, and return the result on the weight's own device."""
-    if plan.format is None:
+    """Quantize a float [N, K] weight on `device`, and return the result on the weight's own device.
+
+    What pruning or a calibration did to it goes into `report`.
+    """
+    fmt = plan.format
+    if fmt is None:
         raise ValueError(f"Layer {plan.name!r} is planned to stay in float: {plan.reason}.")
     if weight.is_meta:
         raise ValueError(f"Layer {plan.name!r} has no weights loaded: it is on the meta device.")
@@ -24,4 +49,68 @@ def quantize_layer(
         w = w.to(torch.bfloat16)  # holds every FP8 value exactly
     if not torch.isfinite(torch.stack(torch.aminmax(w))).all():
         raise ValueError(f"Layer {plan.name!r} has NaN or infinite weights. The model file is probably damaged.")
-    return quantize(w, plan.format).to(weight.device)
+    stats = None
+    if options.calibration is not None:
+        stats = options.calibration.layer(plan.name, *w.shape)
+        options.calibration.check_weights(plan.name, excerpt(w))
+    if fmt.scheme == "fp8_static" and not (stats and stats.rows):
+        raise ValueError(
+            f"Layer {plan.name!r}: fp8_static needs an input scale. Connect a calibration that reaches this layer, "
+            "or use fp8_dynamic."
+        )
+
+    with torch.autocast(w.device.type, enabled=False):
+        result, loss = _convert(w, plan.name, fmt, stats, options.sparse_rank)
+    if fmt.scheme == "fp8_static" and stats:
+        result = replace(result, input_scale=static_scale(torch.tensor(stats.peak * _STATIC_HEADROOM)))
+    if report is not None and loss is not None:
+        report.add_loss(loss)
+    return result.to(weight.device)
+
+
+def _convert(
+    w: Tensor, name: str, fmt: WeightFormat, stats: LayerStats | None, rank: int
+) -> tuple[QuantWeight, Loss | None]:
+    if fmt.sparse and is_two_four(w):
+        return quantize(w, fmt), Loss(name, "kept")
+    if stats is None or not stats.rows:
+        if not fmt.sparse:
+            return quantize(w, fmt), None if stats is None else Loss(name, "unreached")
+        result = quantize(w * magnitude_mask(w), fmt)
+        return result, Loss(name, "magnitude", float(dequantize(result).sub_(w).norm() / w.float().norm()))
+    if not w.is_cuda:
+        w = w.cpu()  # other accelerators lack the factorizations
+    if fmt.sparse:
+        result, error = _prune(w, fmt, stats, rank)
+        return result, Loss(name, "second order", error)
+    nearest = quantize(w, fmt)
+    if nearest.codes.shape != w.shape or nearest.codes.dtype not in CODE_LIMITS:  # packed into fewer bits
+        return nearest, None
+    return _round(w, nearest, stats), Loss(name, "compensated")
+
+
+def _round(w: Tensor, nearest: QuantWeight, stats: LayerStats) -> QuantWeight:
+    """Better codes for the same scales, so that the format, the size and the speed do not change."""
+    rotation, dtype = nearest.format.rotation, nearest.codes.dtype
+    steps = decode(replace(nearest, codes=torch.ones_like(w).to(dtype)))
+
+    def snap(values: Tensor, columns: slice) -> Tensor:
+        return round_rows(values, dtype, steps[:, columns])[0].float() * steps[:, columns]
+
+    rounded = round_compensated(rotate(w, rotation), hessian(torch.cat(stats.samples), w.device, rotation), snap)
+    return replace(nearest, codes=round_rows(rounded, dtype, steps)[0])
+
+
+def _prune(w: Tensor, fmt: WeightFormat, stats: LayerStats, rank: int) -> tuple[QuantWeight, float | None]:
+    """The pruned weight with its correction, and its relative output error on rows that it was not fitted to."""
+    dtype = w.dtype if w.element_size() == 2 else torch.bfloat16
+    w = w.float()
+    # Past this the correction takes more memory than pruning saves.
+    rank = min(rank, 3 * w.numel() // (16 * sum(w.shape)))
+    fitted, held_out = stats.split()
+    h = hessian(fitted, w.device)
+    result = quantize(prune(w, h, rank), fmt)
+    if rank:
+        down, up = low_rank(w - decode(result), h, rank)
+        result = replace(result, down=down.to(dtype).contiguous(), up=up.to(dtype).contiguous())
+    return result, output_error(w, dequantize(result), held_out) if len(held_out) else None

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from .convert import quantize_layer
 from .options import Options
 from .policy import LayerInfo, plan_layers
+from .report import Report
 from .runner import Runner
 from .schemes import dequantize
+from .selfcheck import log
 from .weights import LowRank, QuantWeight
 
 
@@ -34,7 +36,10 @@ class QuantLinear(nn.Module):
         """Quantize one layer, whatever its size. Takes the options of `quantize_model`; `linear` is not changed."""
         chosen = Options.of(**{"min_features": 0, **options})
         (plan,) = plan_layers([LayerInfo("", linear.out_features, linear.in_features)], chosen).layers
-        weight = quantize_layer(linear.weight, plan, chosen)
+        report = Report()
+        weight = quantize_layer(linear.weight, plan, chosen, report=report)
+        for warning in report.warnings:
+            log.warning("W8A8: %s", warning)
         bias = None if linear.bias is None else linear.bias.detach().clone()
         return cls(weight, bias, Runner("", weight.format, plan.backend, chosen.situ), linear.weight.dtype)
 

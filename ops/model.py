@@ -68,7 +68,7 @@ def quantize_model(module: nn.Module, **options: Any) -> Report:
         elif plan.format is None:
             report.add_float(plan, layer.weight.nbytes)
         else:
-            weight = quantize_layer(layer.weight, plan, chosen)
+            weight = quantize_layer(layer.weight, plan, chosen, report=report)
             runner = Runner(plan.name, weight.format, plan.backend, chosen.situ)
             replacements[layer] = QuantLinear(weight, layer.bias, runner, layer.weight.dtype).train(layer.training)
             report.add_quantized(runner, weight, layer.weight.nbytes, layer.weight.device, plan.reason)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
+from .calibration import Calibration
 from .engines import bnb
 from .globs import parse_exclude, parse_overrides
 from .schemes import SCHEMES
@@ -33,9 +34,11 @@ class Options:
     min_features: int = 128
     exclude: tuple[str, ...] = ()
     overrides: tuple[tuple[str, str], ...] = ()
-    calibration: Any = None
+    calibration: Calibration | None = None
     sparse_fraction: float = 1.0
     fuse_blocks: bool = True
+    sparse_rank: int = 32
+    quality_target: float = 0.0
 
     @classmethod
     def of(cls, **given: Any) -> Options:
@@ -55,12 +58,19 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        for name in ("sparse_min_k", "min_features"):
+        for name in ("sparse_min_k", "min_features", "sparse_rank"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 0:
                 raise ValueError(f"{name} must be a whole number, 0 or more, not {value!r}.")
         if not isinstance(self.sparse_fraction, int | float) or not 0 <= self.sparse_fraction <= 1:
             raise ValueError(f"sparse_fraction must be between 0 and 1, not {self.sparse_fraction!r}.")
+        if not isinstance(self.quality_target, int | float) or not 0 <= self.quality_target <= 100:
+            raise ValueError(f"quality_target must be between 0 (off) and 100 dB, not {self.quality_target!r}.")
+        if not isinstance(self.calibration, Calibration | None):
+            kind = type(self.calibration).__name__
+            raise ValueError(f"calibration must come from W8A8Calibrate or calibrate(), not be a {kind}.")
+        if self.quality_target and self.calibration is None:
+            raise ValueError("quality_target needs a calibration: connect W8A8Calibrate, or set it to 0.")
         usable = ("auto", *SCHEMES[self.scheme].backends)
         if self.backend not in usable:
             raise ValueError(

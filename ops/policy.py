@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .calibration.target import meet_target
 from .globs import matches
 from .options import FLOAT, Options
 from .schemes import SCHEMES, plan_format
 from .schemes.base import UnfitShapeError
+from .sparse_policy import choose_pruned
 from .weights import WeightFormat
 
 # Small layers whose error reaches every token or flips a discrete choice. Matched against whole dotted names.
@@ -41,6 +43,7 @@ class LayerPlan:
     format: WeightFormat | None  # None: the layer stays as it is
     backend: str = "auto"  # what to ask the Runner for
     reason: str = ""  # why it stays, or why it did not get what was asked
+    overridden: bool = False  # the user named its scheme, so a quality target may not change it
 
 
 class Plan(NamedTuple):
@@ -85,7 +88,7 @@ def _plan_layer(layer: LayerInfo, options: Options, has_blocks: bool) -> LayerPl
     if backend != "auto" and backend not in SCHEMES[fmt.scheme].backends:
         reasons.append(f"not {backend}: it cannot run {fmt.scheme}")
         backend = "auto"
-    return LayerPlan(name, n, k, fmt, backend, "; ".join(reasons))
+    return LayerPlan(name, n, k, fmt, backend, "; ".join(reasons), override is not None)
 
 
 def plan_layers(layers: Sequence[LayerInfo], options: Options) -> Plan:
@@ -102,4 +105,5 @@ def plan_layers(layers: Sequence[LayerInfo], options: Options) -> Plan:
         for option, glob in globs
         if not any(matches(glob, layer.name) for layer in layers)
     ]
-    return Plan([_plan_layer(layer, options, balance > 0) for layer in layers], warnings)
+    plans = choose_pruned([_plan_layer(layer, options, balance > 0) for layer in layers], options, warnings)
+    return Plan(meet_target(plans, options, warnings), warnings)

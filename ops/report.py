@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from .losses import Loss, describe
 from .options import FLOAT
 from .policy import LayerPlan
 from .runner import Runner
@@ -39,10 +40,18 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # closing lines, such as what was fused
     other_bytes: int = 0  # the model's tensors that are not weights of linear layers
+    losses: list[Loss] = field(default_factory=list)  # what pruning and calibration did to each layer
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+    def add_loss(self, loss: Loss) -> None:
+        """Record it, and bring up to date the warnings and notes that sum up all the losses."""
+        stale = describe(self.losses)
+        self.losses.append(loss)
+        for lines, old, new in zip((self.warnings, self.notes), stale, describe(self.losses), strict=True):
+            lines[:] = [line for line in lines if line not in old] + new
 
     def add_float(self, plan: LayerPlan, nbytes: int) -> None:
         shape = plan.out_features, plan.in_features
