@@ -1,0 +1,22 @@
+"""The ComfyUI nodes. Only this package imports ComfyUI."""
+
+from __future__ import annotations
+
+from comfy_api.latest import ComfyExtension, io
+
+from .patch import W8A8Patch
+from .patch_clip import W8A8PatchCLIP
+
+NODES: list[type[io.ComfyNode]] = [
+    W8A8Patch,
+    W8A8PatchCLIP,
+]
+
+
+class W8A8Extension(ComfyExtension):  # type: ignore[misc]
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return NODES
+
+
+async def comfy_entrypoint() -> W8A8Extension:
+    return W8A8Extension()

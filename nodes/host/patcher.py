@@ -1,0 +1,260 @@
+"""What a ModelPatcher does differently when its model has quantized layers.
+
+ComfyUI merges a LoRA by rounding it into the weight, and again at every step if the layer is offloaded. So the
+patches of quantized weights are hidden from it while it loads, and applied by `AppliedPatches`. At all other times
+`patcher.patches` is complete, for the nodes that merge or save models.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import CallbacksMP
+
+from ...ops.options import Options
+from ...ops.report import Report
+from . import guard
+from .applied import AppliedPatches
+from .carry_over import carry_over
+from .input_act import route_input_act
+from .layer import QLinear, layer_at, quantized_layers
+from .layout import wrap
+from .lora import SortedPatches, same_patches, side_bytes, sort_patches
+from .stock_saving import float_entry
+from .twin import clone_onto, copy_tree, make_pristine
+
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher as _Base
+else:
+    _Base = object
+
+# A load budget of 0 would mean "load everything", and a negative one "unload".
+_SMALLEST_BUDGET = 0.1
+# CUDA stages smaller copies inside the command stream, so pinning gains them nothing.
+_PIN_FROM_BYTES = 64 * 1024
+
+
+class _Backup(NamedTuple):
+    weight: torch.Tensor
+    inplace_update: bool = False
+
+
+class QuantizedPatcher(_Base):  # type: ignore[misc]
+    """A mixin for whichever patcher class the model came with. It takes no arguments and passes on unknown ones."""
+
+    _hidden: SortedPatches | None = None
+
+    @property
+    def applied(self) -> AppliedPatches:
+        state: AppliedPatches = vars(self.model).setdefault("w8a8_patches", AppliedPatches())
+        return state
+
+    @contextmanager
+    def _hiding_patches(self) -> Iterator[SortedPatches]:
+        if self._hidden is not None:
+            yield self._hidden
+            return
+        complete: dict[str, Any] = self.patches
+        self._hidden = sort_patches(self.model, complete)
+        self.patches = self._hidden.host
+        try:
+            yield self._hidden
+        finally:
+            self.patches, self._hidden = complete, None
+
+    # Sizes. While it loads, ComfyUI sees only the weights that it places; side branches come off its budget.
+
+    def model_size(self) -> int:
+        patches = self._hidden or sort_patches(self.model, self.patches)
+        unpruned = (self.applied.stored_weight(key, self._layer(key)) for key in patches.merged)
+        growth = sum(weight.codes.nbytes - weight.meta.nbytes for weight in unpruned if weight.meta is not None)
+        return int(super().model_size() + growth + (0 if self._hidden else self._side_bytes(patches)))
+
+    def loaded_size(self) -> int:
+        return int(super().loaded_size() + self.applied.side_bytes)
+
+    def _side_bytes(self, patches: SortedPatches) -> int:
+        return sum(side_bytes(self._layer(key), stack) for key, stack in patches.side.items())
+
+    def _layer(self, key: str) -> QLinear:
+        layer = layer_at(self.model, key)
+        assert layer is not None, key
+        return layer
+
+    # Loading and unloading.
+
+    def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        with self._hiding_patches() as patches:
+            if extra_memory > 0:
+                extra_memory = max(extra_memory + self.applied.side_bytes - self._side_bytes(patches), _SMALLEST_BUDGET)
+            if self._only_side_differs(patches):
+                self.model.current_weight_patches_uuid = self.patches_uuid  # so no weight has to move
+            if self.model.current_weight_patches_uuid == self.patches_uuid:
+                self.applied.set_side(self, patches.side)  # ComfyUI may find nothing to load
+            return super().partially_load(device_to, extra_memory, *args, **kwargs)
+
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        with self._hiding_patches() as patches:
+            self.applied.set_merged(self, patches.merged)
+            self.applied.set_side(self, patches.side)
+            self.applied.host_state = dict(patches.host), self._host_settings()
+            return super().load(*args, **kwargs)
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        with self._hiding_patches():
+            return super().partially_unload(*args, **kwargs)
+
+    def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        super().unpatch_model(device_to, unpatch_weights)
+        if unpatch_weights:
+            self.applied.set_merged(self, {})
+            self.applied.set_side(self, {})
+            self.applied.host_state = None
+            guard.report_float_use(self.model)
+
+    def _host_settings(self) -> tuple[Any, ...]:
+        return self.force_cast_weights, self.object_patches.get("manual_cast_dtype"), dict(self.weight_wrapper_patches)
+
+    def _only_side_differs(self, patches: SortedPatches) -> bool:
+        applied = self.applied
+        if applied.host_state is None or self.model.current_weight_patches_uuid is None:
+            return False
+        host_patches, settings = applied.host_state
+        return (
+            not same_patches(patches.side, applied.side)
+            and same_patches(patches.merged, applied.merged)
+            and same_patches(patches.host, host_patches)
+            and settings == self._host_settings()
+        )
+
+    def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
+        layer = layer_at(self.model, key)
+        if layer is None or key in self.patches or not kwargs.get("force_cast"):
+            return super().patch_weight_to_device(key, device_to, *args, **kwargs)
+        # Dynamic VRAM moves small layers this way, and would decode and round them again on the way.
+        self.backup.setdefault(key, _Backup(layer.weight))
+        return layer.store(layer.quant.to(device_to))
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
+        result: dict[str, list[Any]] = super().get_key_patches(*args, **kwargs)
+        for key, stack in result.items():
+            if (layer := layer_at(self.model, key)) is not None:
+                stack[0] = wrap(self.applied.stored_weight(key, layer), layer.dtype, layer.tag), layer.convert_weight
+        return result
+
+    # Pinned host memory. ComfyUI pins only the codes of a wrapped weight.
+
+    def pin_weight_to_device(self, key: str) -> None:
+        super().pin_weight_to_device(key)
+        if key in self.pinned and key not in self.applied.pinned and (layer := layer_at(self.model, key)) is not None:
+            fields = (tensor for name, tensor in layer.quant.tensors().items() if name != "codes")
+            large = (tensor for tensor in fields if tensor.nbytes >= _PIN_FROM_BYTES)
+            self.applied.pinned[key] = [tensor for tensor in large if comfy.model_management.pin_memory(tensor)]
+
+    def unpin_weight(self, key: str) -> None:
+        super().unpin_weight(key)
+        for tensor in self.applied.pinned.pop(key, ()):
+            comfy.model_management.unpin_memory(tensor)
+
+    def release_weight(self, key: str) -> None:
+        """Make ComfyUI drop its pinned and paged-in copies of a weight that is about to be replaced."""
+        if not self.is_dynamic():
+            self.unpin_weight(key)
+            return
+        self.unpin_all_weights()
+        self.restore_loaded_backups()
+        self._layer(key)._v_signature = None
+
+    # Hook (scheduled) LoRAs.
+
+    def get_combined_hook_patches(self, hooks: Any) -> dict[str, Any]:
+        return sort_patches(self.model, super().get_combined_hook_patches(hooks)).host
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self.applied.clear_hooks(self)
+        combined = super().get_combined_hook_patches(hooks)
+        if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
+            self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)
+        self.applied.clear_hooks(self)
+
+    def clear_cached_hook_weights(self) -> None:
+        super().clear_cached_hook_weights()
+        self.applied.forget_hook_results()
+
+    # Sampling and saving.
+
+    def pre_run(self) -> None:
+        guard.start_run(self.model)
+        super().pre_run()
+
+    def cleanup(self) -> None:
+        guard.finish_run(self.model)
+        super().cleanup()
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:
+        result: dict[str, Any] = super().model_state_dict_for_saving(model, prefix)
+        for name, layer in quantized_layers(self.model if model is None else model).items():
+            key = f"{name}.weight"
+            for field in layer.weight.state_dict(key):
+                result.pop(field, None)
+            result[key] = float_entry(self, layer, prefix + key)
+        return result
+
+
+def adopt(patcher: Any, options: Options, report: Report) -> Any:
+    """Finish a patcher whose own, unloaded tree has just been given quantized layers. Returns the one to use."""
+    route_input_act()
+    if options.fuse_blocks:
+        from . import fused  # imports model families, which only a conversion needs
+
+        report.notes.extend(fused.apply(patcher.model))
+    patcher.size = 0
+    patcher.clone_base_uuid, patcher.patches_uuid = uuid.uuid4(), uuid.uuid4()
+    _mix_in(patcher)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "w8a8", _after_clone)
+    patcher.model_size()  # now, while nothing is merged in
+    # ComfyUI rebuilds a model for other GPUs, torch.compile and hooks. Its own recipe would give the float model.
+    handle = patcher.clone()
+    handle.cached_patcher_init = _rebuild, (patcher,)
+    return handle
+
+
+def source_recipe(patcher: Any) -> Any:
+    """The `cached_patcher_init` that the model's loader left, which names the file. None if it left none."""
+    recipe = patcher.cached_patcher_init
+    return recipe[1][0].cached_patcher_init if recipe is not None and recipe[0] is _rebuild else recipe
+
+
+def _rebuild(base: Any, disable_dynamic: bool = False) -> Any:
+    """Another tree over the same codes: no file is read and nothing is quantized."""
+    make_pristine(base)
+    copies = copy_tree(base.model, {})
+    clone = clone_onto(base, copies[id(base.model)], disable_dynamic)
+    carry_over(clone, copies)
+    clone.cached_patcher_init = _rebuild, (base,)
+    return clone
+
+
+def _after_clone(original: Any, clone: Any) -> None:
+    _mix_in(clone)  # a clone without dynamic VRAM is built from ComfyUI's plain class
+    clone.size = original.size  # ComfyUI passes `model_size()`, which counts the original's LoRAs
+
+
+def _mix_in(patcher: Any) -> None:
+    if not isinstance(patcher, QuantizedPatcher):
+        patcher.__class__ = _mixed(type(patcher))
+
+
+@cache
+def _mixed(base: type) -> type:
+    return type(base.__name__, (QuantizedPatcher, base), {})

@@ -1,0 +1,116 @@
+"""The widgets and the report output that the nodes share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..ops.options import BACKENDS, SITU_MODES, Options
+from ..ops.report import Report
+from ..ops.schemes import SCHEMES
+from ..ops.selfcheck import log
+
+CATEGORY = "W8A8"
+Calibration = io.Custom("W8A8_CALIBRATION")
+
+_LARGEST_WIDTH = 1 << 20
+
+
+def option_inputs() -> list[io.Input]:
+    """Saved workflows store widget values by position, so a new input goes last."""
+    default = Options()
+    advanced: dict[str, Any] = {"optional": True, "advanced": True}
+    return [
+        io.Combo.Input(
+            "backend",
+            options=list(BACKENDS),
+            default=default.backend,
+            tooltip="What runs the layers. auto: the fastest that this machine has, and it never prunes. tc: this "
+            "pack's tensor-core kernels. sparse: prunes half the weights (2:4), which costs quality. int_mm: "
+            "PyTorch's INT8 matmul. dequant: small weights, float math. bnb: bitsandbytes.",
+        ),
+        io.Int.Input(
+            "sparse_min_k",
+            default=default.sparse_min_k,
+            min=0,
+            max=_LARGEST_WIDTH,
+            tooltip="With the sparse backend, layers with fewer input features than this are not pruned.",
+        ),
+        io.Combo.Input(
+            "situ",
+            options=list(SITU_MODES),
+            default=default.situ,
+            tooltip="For models that use the SiTU activation: compute it inside the quantizer (fused), in a kernel "
+            "of its own (separate), or leave it to the model (off). Other models are not affected.",
+        ),
+        io.Combo.Input(
+            "scheme",
+            options=list(SCHEMES),
+            default=default.scheme,
+            tooltip="The number format. int8_convrot, the same as ComfyUI's own INT8, suits nearly every model. "
+            "Schemes that end in _weight keep activations in float: they save memory, not time.",
+            **advanced,
+        ),
+        io.Int.Input(
+            "min_features",
+            default=default.min_features,
+            min=0,
+            max=_LARGEST_WIDTH,
+            tooltip="Layers with a smaller input or output than this stay as they are.",
+            **advanced,
+        ),
+        io.String.Input(
+            "exclude",
+            default="",
+            multiline=True,
+            placeholder="exclude, for example: double_blocks.0, *.modulation.*",
+            tooltip="Layers to leave alone, as name patterns with *, one a line or with commas between. "
+            "Embedders, heads and routers are left alone already.",
+            **advanced,
+        ),
+        io.String.Input(
+            "overrides",
+            default="",
+            multiline=True,
+            placeholder="overrides, for example: *.mlp.* = int8_weight",
+            tooltip="Lines of 'pattern = scheme' or 'pattern = float'. The last match wins, also over the built-in "
+            "rule for sensitive layers.",
+            **advanced,
+        ),
+        Calibration.Input("calibration", optional=True, tooltip="Activation statistics from W8A8 Calibrate."),
+        io.Float.Input(
+            "sparse_fraction",
+            default=default.sparse_fraction,
+            min=0.0,
+            max=1.0,
+            step=0.05,
+            tooltip="With the sparse backend, the share of the eligible work to prune, least sensitive layers first.",
+            **advanced,
+        ),
+        io.Boolean.Input(
+            "fuse_blocks",
+            default=default.fuse_blocks,
+            tooltip="Run the norms, modulation and residuals of known block types inside the kernels, which is "
+            "faster. Turn it off to rule it out when another node misbehaves.",
+            **advanced,
+        ),
+    ]
+
+
+def read_options(**widgets: Any) -> Options:
+    return Options.of(**widgets)
+
+
+def report_socket() -> io.Output:
+    return io.String.Output("report", display_name="report", tooltip="What was converted, what was not, and why.")
+
+
+def report_output(value: Any, report: Report) -> io.NodeOutput:
+    """`value` and the report as a node's outputs. The report is also shown on the node, and logged."""
+    text = str(report)
+    for warning in report.warnings:
+        if not warning.startswith("Fell back"):  # the dispatcher has logged those
+            log.warning("W8A8: %s", warning)
+    log.info("W8A8: quantized %d of %d linear layers.", len(report.quantized), len(report.layers))
+    return io.NodeOutput(value, text, ui=ui.PreviewText(text))

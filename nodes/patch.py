@@ -1,0 +1,30 @@
+"""The W8A8Patch node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .host.patching import patch_model
+from .options import CATEGORY, option_inputs, read_options, report_output, report_socket
+
+
+class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="W8A8Patch",
+            display_name="W8A8 Patch Model",
+            category=CATEGORY,
+            description="Runs a model's linear layers in INT8: faster steps and half the memory. "
+            "The input model is not changed. LoRAs go before or after this node.",
+            search_aliases=["int8", "quantize"],
+            has_intermediate_output=True,
+            inputs=[io.Model.Input("model", tooltip="A model from any loader."), *option_inputs()],
+            outputs=[io.Model.Output(tooltip="The quantized model."), report_socket()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
+        return report_output(*patch_model(model, read_options(**widgets)))

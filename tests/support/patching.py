@@ -1,0 +1,90 @@
+"""Short ways to do what a graph does with the patch node, and to see what ran."""
+
+import collections
+import contextlib
+import functools
+
+import comfy.model_management
+import comfy.sd
+import torch
+
+from comfyui_w8a8.nodes.host.layer import quantized_layers
+from comfyui_w8a8.nodes.patch import W8A8Patch
+from comfyui_w8a8.ops.runner import Runner
+from support import models
+
+
+def patch(model, **options):
+    return W8A8Patch.execute(model, **options).result[0]
+
+
+def patch_report(model, **options):
+    return W8A8Patch.execute(model, **options).result
+
+
+@functools.cache
+def _flux_weights(dtype, seed):
+    return models.state_dict("flux", dtype, seed)
+
+
+def flux(dtype=torch.bfloat16, seed=0):
+    """A fresh tiny Flux."""
+    weights = {key: value.clone() for key, value in _flux_weights(dtype, seed).items()}
+    return comfy.sd.load_diffusion_model_state_dict(weights, model_options={"dtype": dtype})
+
+
+def sample(model, **settings):
+    return models.sample(model, "flux", **settings)
+
+
+def with_lora(model, lora, strength=1.0):
+    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
+
+
+def layers(model):
+    return quantized_layers(model.model)
+
+
+def gain(change, true_change):
+    """How much of `true_change` there is in `change`: 1 for all of it, 0 for none."""
+    change, true_change = change.double().flatten(), true_change.double().flatten()
+    return float(change @ true_change / (true_change @ true_change))
+
+
+@contextlib.contextmanager
+def replaced(owner, name, wrap):
+    """Puts `wrap(original)` in place of an attribute."""
+    original = getattr(owner, name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Counts the calls that reach a quantized kernel, by layer name and by `(name, fused activation)`."""
+    calls = collections.Counter()
+
+    def counting(run):
+        def counted(runner, feed, *args, **kwargs):
+            calls.update((runner.name, (runner.name, feed.prologue.act)))
+            return run(runner, feed, *args, **kwargs)
+
+        return counted
+
+    with replaced(Runner, "run", counting):
+        yield calls
+
+
+@contextlib.contextmanager
+def vram_budget(nbytes):
+    """Has ComfyUI keep at most `nbytes` of each model on the load device, even if that is the CPU."""
+
+    def limited(load):
+        return lambda loaded, _=0, **kwargs: load(loaded, max(nbytes - loaded.model_loaded_memory(), 0.1), **kwargs)
+
+    comfy.model_management.unload_all_models()
+    with replaced(comfy.model_management.LoadedModel, "model_load", limited):
+        yield
