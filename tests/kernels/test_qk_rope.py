@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+from comfyui_w8a8.ops import qk_rope as ops
+from comfyui_w8a8.ops.selfcheck import noise
+
+kernels = pytest.importorskip("comfyui_w8a8.kernels.qk_rope", reason="needs Triton")
+
+
+def by_complex_numbers(x, weight, eps, angles):
+    """The formula in float64, sharing nothing with the reference."""
+    y = x.double().reshape(*x.shape[:2], -1, weight.numel())
+    y = (y / (y.square().mean(-1, keepdim=True) + eps).sqrt() * weight).reshape(x.shape)
+    if angles is None:
+        return y
+    turned = torch.view_as_complex(y.unflatten(3, (-1, 2))) * torch.exp(1j * angles.double())[:, :, None]
+    return torch.view_as_real(turned).flatten(3)
+
+
+def matrices(angles):
+    return torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+
+
+@pytest.mark.parametrize("implementation", [kernels.qk_rope, ops.qk_rope_ref, ops.qk_rope], ids=["kernel", "ref", "op"])
+@pytest.mark.parametrize(
+    ("q_heads", "k_heads", "head_dim", "across", "table_items", "dtype"),
+    [
+        (24, 24, 128, False, 2, torch.bfloat16),  # Flux
+        (40, 0, 128, True, 1, torch.float16),  # Wan
+        (5, 0, 128, True, 0, torch.float32),  # its cross-attention
+        (6, 2, 96, False, 1, torch.float32),  # Lumina
+        (1, 1, 16, False, 0, torch.float16),
+    ],
+)
+def test_matches_the_formula_and_writes_nothing_else(
+    kernel_device, implementation, q_heads, k_heads, head_dim, across, table_items, dtype
+):
+    buffer = noise(2, 7, q_heads + k_heads + 1, head_dim).to(kernel_device, dtype)
+    buffer[0, 3] = 0
+    before = buffer.clone()
+    q, k, _ = buffer[:, 2:].split([q_heads, k_heads, 1], 2)
+    weights = [noise(head_dim * (q_heads if across else 1), seed=seed).to(kernel_device, dtype) for seed in (1, 2)]
+    angles = noise(table_items, 7, head_dim // 2, seed=3).to(kernel_device) if table_items else None
+    expected = [
+        by_complex_numbers(x, weight, eps, None if angles is None else angles[:, 2:])
+        for x, weight, eps in zip((q, k) if k_heads else (q,), weights, (1e-6, 0.5), strict=False)
+    ]
+    table = None if angles is None else matrices(angles)[:, 2:]
+
+    implementation(q, weights[0], 1e-6, *((k, weights[1]) if k_heads else (None, None)), 0.5, table)
+
+    for got, wanted in zip((q, k), expected, strict=False):
+        torch.testing.assert_close(got.double(), wanted, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
+    assert torch.equal(buffer[:, :2], before[:, :2]) and torch.equal(buffer[:, :, -1], before[:, :, -1])
+
+
+def test_heads_that_are_not_adjacent(kernel_device):
+    q = noise(1, 3, 5, 32).to(kernel_device).transpose(1, 2)
+    weight = noise(32, seed=1).to(kernel_device)
+    expected = by_complex_numbers(q, weight, 1e-6, None)
+    ops.qk_rope(q, weight, 1e-6)
+    torch.testing.assert_close(q, expected.float())
+
+
+def test_rotations_of_the_wrong_length_are_refused(kernel_device):
+    q, weight = torch.ones(1, 4, 2, 32, device=kernel_device), torch.ones(32, device=kernel_device)
+    with pytest.raises(ValueError, match="do not fit"):
+        ops.qk_rope(q, weight, 1e-6, rotations=torch.ones(1, 3, 16, 2, 2, device=kernel_device))
+
+
+def test_opcheck(kernel_device):
+    q, k, weight = (noise(*shape).to(kernel_device) for shape in ((1, 4, 2, 32), (1, 4, 1, 32), (32,)))
+    table = matrices(noise(1, 4, 16)).to(kernel_device)
+    torch.library.opcheck(ops.qk_rope_op, (q, weight, 1e-6, k, weight, 1e-6, table))
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31():
+    buffer = torch.empty(2**31 + 2**21, dtype=torch.float16, device="cuda")
+    q = buffer.as_strided((1, 2050, 2, 64), (0, 2**20, 64, 1)).copy_(noise(1, 2050, 2, 64))
+    weight = noise(64, seed=1).to(q)
+    expected = by_complex_numbers(q, weight, 1e-6, None)
+    kernels.qk_rope(q, weight, 1e-6, None, None, 0.0, None)
+    torch.testing.assert_close(q, expected.half())
