@@ -1,0 +1,104 @@
+"""Fused blocks: the work between a model's linear layers, moved into their quantizers and epilogues.
+
+A family is one file that exports `FUSIONS`, and a line in `_FAMILIES`. See docs/fusion.md.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections import Counter
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import nn
+
+from ..layer import QLinear
+from . import feed_forward, shared_input
+from .block import Plan, fused_class
+from .fusion import Fusion
+from .guard import is_linear, stock_class
+
+# Our file for each of the host's. Ours is imported only when a model uses theirs, so a host may lack any of them.
+_FAMILIES = {
+    "comfy.ldm.flux.layers": "flux",
+    "comfy.ldm.wan.model": "wan",
+    "comfy.ldm.modules.attention": "unet",
+    "comfy.ldm.qwen_image.model": "qwen_image",
+    "comfy.ldm.krea2.model": "krea",
+    "comfy.ldm.lumina.model": "lumina",
+}
+_SHARING = "modules that quantize a shared input once"
+
+
+class _Outcome(NamedTuple):
+    cls: type[nn.Module] | None = None
+    title: str = ""
+    refusal: str = ""  # why a family's own fusion was not used
+
+
+def _kind(module: nn.Module) -> Hashable:
+    """Equal for modules that differ only in the values of their weights."""
+    if is_linear(module):
+        return type(module), module.in_features, module.out_features
+    settings = tuple(item for item in vars(module).items() if isinstance(item[1], bool | int | float | str))
+    shapes = tuple((name, weight.shape) for name, weight in module._parameters.items() if weight is not None)
+    return type(module), settings, shapes, tuple((name, _kind(child)) for name, child in module.named_children())
+
+
+def family_fusion(cls: type[nn.Module]) -> Fusion | None:
+    for base in cls.__mro__:
+        if base.__module__ in _FAMILIES:
+            family = importlib.import_module(f".{_FAMILIES[base.__module__]}", __package__)
+            return next((fusion for fusion in family.FUSIONS if fusion.is_for(cls)), None)
+    return None
+
+
+def _decide(module: nn.Module) -> _Outcome:
+    cls, refusal = type(module), ""
+    if fusion := family_fusion(cls):
+        plan = Plan(fusion, module)
+        if plan.fault is None:
+            return _Outcome(fused_class(cls, plan), fusion.title)
+        refusal = f"{fusion.title}. {plan.fault}"
+    for fusion in feed_forward.candidates(module):
+        if (plan := Plan(fusion, module)).fault is None:
+            return _Outcome(fused_class(cls, plan), fusion.title)
+    return _Outcome(shared_input.sharing_class(module), _SHARING, refusal)
+
+
+def apply(root: nn.Module) -> list[str]:
+    """Fuse what can be fused around the quantized layers of a model, in place. Returns lines for the report."""
+    remove(root)
+    outcomes: dict[Hashable, _Outcome] = {}
+    seen: set[int] = set()
+
+    def visit(module: nn.Module) -> list[_Outcome]:
+        """Children first: a fused block records their classes, and falls back on them when it steps aside."""
+        if id(module) in seen or is_linear(module):
+            return []
+        seen.add(id(module))
+        inside = [outcome for child in module.children() for outcome in visit(child)]
+        if not any(isinstance(part, QLinear) for part in module.modules()):
+            return []
+        kind = _kind(module)
+        if kind not in outcomes:
+            outcomes[kind] = _decide(module)
+        outcome = outcomes[kind]
+        if outcome.cls is None:
+            return [*inside, outcome]
+        module.__class__ = outcome.cls
+        return [*inside, outcome] if outcome.title == _SHARING else [outcome]
+
+    found = visit(root)
+    done = Counter(outcome.title for outcome in found if outcome.cls is not None)
+    refused = Counter(outcome.refusal for outcome in found if outcome.refusal)
+    summary = ", ".join(f"{title} ({count})" for title, count in done.items()) or "nothing"
+    return [f"Fused: {summary}.", *(f"Not fused: {count} {refusal}." for refusal, count in refused.items())]
+
+
+def remove(root: nn.Module) -> None:
+    """Give every module its stock class back."""
+    for module in root.modules():
+        if (stock := stock_class(module)) is not type(module):
+            module.__class__ = stock
+            vars(module).pop("w8a8_pairs", None)

@@ -1,0 +1,105 @@
+"""The class that a fused block is given: at each call it runs the fused forward, or steps aside for the stock one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import comfy.model_management
+import torch
+from torch import Tensor, nn
+
+from ....kernels.device import is_capturing
+from ....ops.selfcheck import log, warn_once
+from .check import check
+from .fusion import Fusion, StepAside, require
+from .guard import Guard, stock_class
+
+
+def subclass(stock: type[nn.Module], forward: Any) -> type[nn.Module]:
+    """A class that passes for `stock`. Copies of a model keep their classes, so they stay fused."""
+    forward.__signature__ = inspect.signature(stock.forward)
+    return type(stock.__name__, (stock,), {"__module__": stock.__module__, "w8a8_stock": stock, "forward": forward})
+
+
+@cache
+def _note_once(title: str, reason: str) -> None:
+    log.info("W8A8: some %s run unfused: %s.", title, reason)
+
+
+class Plan:
+    """How one kind of block is fused. `fault` says why it cannot be."""
+
+    def __init__(self, fusion: Fusion, block: nn.Module) -> None:
+        self.fusion = fusion
+        self.guard = Guard(block)
+        stock = list(inspect.signature(stock_class(block).forward).parameters.values())[1:]
+        ours = list(inspect.signature(fusion.forward).parameters)[1:]
+        self._positions = [parameter.name for parameter in stock]
+        self._defaults = {parameter.name: parameter.default for parameter in stock}
+        self._taken = ours if fusion.stock else self._positions[: len(ours)]
+        self._tried: dict[tuple[torch.device, torch.dtype], str | None] = {}
+        self._unread: dict[str, frozenset[Any]] = {}
+        self.fault = self.guard.foreign_code() or self._try(block, torch.device("cpu"), torch.float32)
+
+    def _try(self, block: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
+        verdict = check(self.fusion, block, lambda b, *a, **k: self.fusion.forward(b, *self._bind(a, k)), device, dtype)
+        for table, keys in verdict.unread.items():
+            self._unread[table] = keys | self._unread.get(table, frozenset())
+        self._tried[device, dtype] = verdict.fault
+        return verdict.fault
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The fused forward's arguments. A host that passes any other one has grown a feature that we lack."""
+        require(len(args) <= len(self._positions), "they get too many arguments")
+        given = dict(zip(self._positions, args, strict=False), **kwargs)
+        values = [given.pop(name) if name in given else self._defaults[name] for name in self._taken]
+        for name, value in given.items():
+            require(name in self._defaults and value is self._defaults[name], f"they are given {name}")
+        for value in values:
+            require(value is not inspect.Parameter.empty, "an argument is missing")
+        return values
+
+    def _require_no_patches(self, options: Any) -> None:
+        require(isinstance(options, dict), "they get no transformer_options")
+        for table, keys in self._unread.items():
+            present = options.get(table) if table else options
+            if present and not keys.isdisjoint(present):
+                raise StepAside(f"the workflow sets {', '.join(sorted(map(str, keys.intersection(present))))}")
+
+    def run(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The block's result, or NotImplemented if the stock forward has to compute it."""
+        try:
+            values = self._bind(args, kwargs)
+            x = values[0]
+            require(type(x) is Tensor and x.numel(), "their input is empty or not a plain tensor")
+            require(not (comfy.model_management.in_training or x.requires_grad), "the model is being trained")
+            require(not torch.is_autocast_enabled(), "autocast is on")
+            if reason := self.guard.obstacle(block):
+                raise StepAside(reason)
+            if (x.device, x.dtype) not in self._tried and not is_capturing(x.device):
+                if fault := self._try(block, x.device, x.dtype):
+                    warn_once(f"{self.fusion.title} run unfused in {x.dtype} on {x.device}. {fault}")
+            require(self._tried.get((x.device, x.dtype)) is None, "they failed their test")
+            if self._unread:
+                self._require_no_patches(values[self._taken.index("transformer_options")])
+            return self.fusion.forward(block, *values)
+        except StepAside as reason:
+            _note_once(self.fusion.title, str(reason))
+            return NotImplemented
+
+
+def fused_class(stock: type[nn.Module], plan: Plan) -> type[nn.Module]:
+    # Dynamo runs a frame that it has given up on eagerly, and would then trace the launches below it.
+    run: Callable[..., Any] = torch.compiler.disable(plan.run)
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():  # the compiler fuses the stock code itself
+            result = run(self, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return stock.forward(self, *args, **kwargs)
+
+    return subclass(stock, forward)
