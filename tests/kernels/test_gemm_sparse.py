@@ -1,0 +1,129 @@
+"""Both 2:4 kernels against the integer reference. Hopper runs both; other cards run the `mma.sp` one."""
+
+import pytest
+import torch
+
+from comfyui_w8a8.kernels.device import card
+from comfyui_w8a8.kernels.epilogue import Epilogue, gemm_dense_ref
+from comfyui_w8a8.kernels.gemm_sparse import gemm_sparse
+from comfyui_w8a8.kernels.sparse_tiles import WGMMA_TILES, WgmmaTile, mma_tiles
+from comfyui_w8a8.ops import sparsity
+
+pytestmark = pytest.mark.gpu
+
+GEFORCE_SHARED = 99 << 10
+TILES = [*WGMMA_TILES, *mma_tiles(GEFORCE_SHARED), mma_tiles(163 << 10)[0]]
+WIDEST = [WGMMA_TILES[0], mma_tiles(GEFORCE_SHARED)[0]]
+
+
+def name(tile):
+    return f"wgmma{tile.tokens}" if isinstance(tile, WgmmaTile) else f"mma{tile.tokens}x{tile.stages}"
+
+
+@pytest.fixture
+def tile(request):
+    facts, tile = card(torch.device("cuda", 0)), request.param
+    if facts.sm < 80 or (isinstance(tile, WgmmaTile) and facts.sm != 90) or tile.shared > facts.shared_memory:
+        pytest.skip(f"{facts.name} cannot run {name(tile)}")
+    torch.manual_seed(0)
+    return tile
+
+
+every_tile = pytest.mark.parametrize("tile", TILES, ids=name, indirect=True)
+both_kernels = pytest.mark.parametrize("tile", WIDEST, ids=name, indirect=True)
+
+
+def codes(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda")
+
+
+def pruned(n, k):
+    """A random mask, under which about a third of the groups have fewer than two non-zeros."""
+    return codes(n, k) * (sparsity.top2_mask(torch.rand(n, k, device="cuda")) & (torch.rand(n, k, device="cuda") < 0.8))
+
+
+def ones(count):
+    return torch.ones(count, device="cuda")
+
+
+def fenced(m, n, dtype):
+    """An output of NaNs inside a larger buffer, and a check that nothing around it was written."""
+    buffer = torch.full((m + 2, n + 16), torch.nan, dtype=dtype, device="cuda")
+    return buffer[1:-1, 8:-8], lambda: int(buffer.isnan().sum()) == buffer.numel() - m * n
+
+
+SHAPES = [(1, 32, 128), (7, 96, 256), (193, 288, 384), (385, 544, 640), (1000, 1056, 1152), (5000, 3616, 256)]
+
+
+@every_tile
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sums_are_exact(tile, dtype):
+    for m, n, k in SHAPES:
+        x, w = codes(m, k), pruned(n, k)
+        out, untouched = fenced(m, n, dtype)
+        gemm_sparse(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(), out, tile)
+        assert torch.equal(out, (x.double() @ w.double().T).float().to(dtype)), (m, n, k)
+        assert untouched(), (m, n, k)
+
+
+def check_epilogue(tile, dtype, m, n, k, rank=0, gates=0, residual=False, in_place=False):
+    def noise(*shape):
+        return torch.randn(shape, device="cuda").to(dtype)
+
+    x, w = codes(m, k), pruned(n, k)
+    x_scale, w_scale = (torch.rand(m, device="cuda") + 0.5) / 74, (torch.rand(n, device="cuda") + 0.5) / 47 / k**0.5
+    out, untouched = fenced(m, n, dtype)
+    epilogue = Epilogue(
+        noise(n),
+        noise(m, rank) if rank else None,
+        noise(n, rank) / rank**0.5 if rank else None,
+        noise(gates, 3 * n)[:, n : 2 * n] if gates else None,
+        out.copy_(noise(m, n)) if in_place else noise(m, n) if residual else None,
+    )
+    expected = gemm_dense_ref(x, x_scale, w, w_scale, epilogue, torch.empty(m, n, device="cuda"))
+    gemm_sparse(x, x_scale, *sparsity.compress(w), w_scale, epilogue, out, tile)
+    # The product is rounded once before the gate and once after it.
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(
+        out.float(), expected, rtol=eps, atol=16 * eps if gates or residual or in_place else 1e-4
+    )
+    assert untouched()
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_scales_and_bias(tile, dtype):
+    check_epilogue(tile, dtype, 411, 608, 384)
+
+
+@both_kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_low_rank_term(tile, dtype):
+    for rank in (16, 32, 80, 256):
+        check_epilogue(tile, dtype, 411, 608, 384, rank=rank)
+
+
+@both_kernels
+def test_gate_and_residual(tile):
+    for gates in (1, 3, 900):
+        check_epilogue(tile, torch.bfloat16, 900, 288, 256, gates=gates)
+        check_epilogue(tile, torch.bfloat16, 900, 288, 256, gates=gates, in_place=True)
+    check_epilogue(tile, torch.bfloat16, 900, 288, 256, residual=True)
+
+
+@every_tile
+def test_every_term_over_several_waves(tile):
+    check_epilogue(tile, torch.float16, 4202, 3104, 384, rank=48, gates=2, residual=True)
+
+
+@both_kernels
+@pytest.mark.parametrize(("n", "k"), [(32, 8192), (8192, 128)], ids=["input", "output"])
+def test_offsets_past_two_to_the_31(tile, n, k):
+    m = (1 << 31) // 8192 + 300
+    if torch.cuda.mem_get_info()[0] < 6 << 30:
+        pytest.skip("needs 6 GB of free VRAM")
+    x, w = codes(m, k), pruned(n, k)
+    out = torch.ones(m, n, dtype=torch.bfloat16, device="cuda")
+    gemm_sparse(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(residual=out), out, tile)
+    for rows in (slice(0, 600), slice(m // 2 - 300, m // 2 + 300), slice(m - 600, m)):
+        assert torch.equal(out[rows], (x[rows].double() @ w.double().T).float().bfloat16() + 1)
