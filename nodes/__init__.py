@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .calibrate import W8A8Calibrate
+from .compare import W8A8Compare
 from .patch import W8A8Patch
 from .patch_clip import W8A8PatchCLIP
 
 NODES: list[type[io.ComfyNode]] = [
     W8A8Patch,
     W8A8PatchCLIP,
+    W8A8Calibrate,
+    W8A8Compare,
 ]
 
 

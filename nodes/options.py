@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..ops.options import BACKENDS, SITU_MODES, Options
+from ..ops.options import BACKENDS, GROUP_CHOICES, SITU_MODES, Options
 from ..ops.report import Report
 from ..ops.schemes import SCHEMES
 from ..ops.selfcheck import log
@@ -93,6 +93,34 @@ def option_inputs() -> list[io.Input]:
             default=default.fuse_blocks,
             tooltip="Run the norms, modulation and residuals of known block types inside the kernels, which is "
             "faster. Turn it off to rule it out when another node misbehaves.",
+            **advanced,
+        ),
+        io.Int.Input(
+            "sparse_rank",
+            default=default.sparse_rank,
+            min=0,
+            max=1024,
+            step=16,
+            tooltip="With the sparse backend and a calibration, the rank of the correction that each pruned layer "
+            "gets. Higher is more accurate, and costs time and memory as a LoRA of that rank does.",
+            **advanced,
+        ),
+        io.Float.Input(
+            "quality_target",
+            default=default.quality_target,
+            min=0.0,
+            max=100.0,
+            step=1.0,
+            tooltip="With a calibration, moves the most sensitive layers to weight-only or float until the estimated "
+            "SNR of one step reaches this many dB. 0 is off.",
+            **advanced,
+        ),
+        io.Combo.Input(
+            "group_size",
+            options=list(GROUP_CHOICES),
+            default=default.group_size,
+            tooltip="Weights that share a scale in int4_weight and int8_weight: fewer are more exact and a little "
+            "larger. auto is 128 for INT4 and a whole channel for INT8. In overrides, write int4_weight:64.",
             **advanced,
         ),
     ]

@@ -19,8 +19,9 @@ from torch.utils import _pytree as pytree
 
 from .hooks import input_hook
 
-# Noise relative to each token: enough to stand clear of bfloat16's own rounding, and still answered about linearly.
-_NOISE = 0.25
+# Noise relative to each token. In a few layers it has to be loud, to stand clear of bfloat16's own rounding in all
+# the others. That ranks the layers but overstates them, so one pass with faint noise in every layer sets the scale.
+_LOUD, _FAINT = 0.25, 0.03
 _REPEATABLE = 1e-3  # the relative error power that two equal calls may differ by
 
 
@@ -35,11 +36,11 @@ def probe_groups(names: Iterable[str], probes: int) -> list[list[str]]:
     return [kind[start : start + size] for kind in kinds.values() for start in range(0, len(kind), size)]
 
 
-def _add_noise(generator: torch.Generator, x: Tensor) -> Tensor:
+def _add_noise(generator: torch.Generator, strength: float, x: Tensor) -> Tensor:
     # One row of signs for each token would cost as much as the layer; 509, a prime, lines up with no image width.
     signs = torch.randint(0, 2, (509, x.shape[-1]), dtype=torch.int8, generator=generator).to(x.device) * 2 - 1
     rows = x.reshape(-1, x.shape[-1])
-    size = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32) * (_NOISE / x.shape[-1] ** 0.5)
+    size = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32) * (strength / x.shape[-1] ** 0.5)
     noise = signs[torch.arange(len(rows), device=x.device) % len(signs)]
     return torch.addcmul(rows, noise.to(x.dtype), size.to(x.dtype)).view(x.shape)
 
@@ -75,9 +76,15 @@ def measure_sensitivity(
     if not error(replay(layers, lambda name, x: reached.setdefault(name))) <= _REPEATABLE:
         return {}
     generator = torch.Generator().manual_seed(0)
-    result = {}
+
+    def moved(names: Iterable[str], strength: float) -> float:
+        power = error(replay(names, lambda name, x: _add_noise(generator, strength, x)))
+        return power if power < 1 else 1.0  # also for noise that overflows the model
+
+    shares = {}
     for group in progress(probe_groups(reached, probes)):
-        moved = error(replay(group, lambda name, x: _add_noise(generator, x)))
-        # Noise that overflows the model marks a layer as sensitive as can be.
-        result.update(dict.fromkeys(group, (moved if moved < 1 else 1.0) / _NOISE**2 / len(group)))
-    return result
+        shares.update(dict.fromkeys(group, moved(group, _LOUD) / len(group)))
+    if not any(shares.values()):
+        return {}
+    scale = moved(reached, _FAINT) / _FAINT**2 / sum(shares.values())
+    return {name: share * scale for name, share in shares.items()}

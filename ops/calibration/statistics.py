@@ -101,8 +101,17 @@ class Calibration:
         return self
 
     def __repr__(self) -> str:
-        reached = sum(1 for stats in self.layers.values() if stats.rows)
-        return f"<Calibration of {self.model}: {reached} of {len(self.layers)} layers, {self.nbytes / 1e6:.0f} MB>"
+        return f"<Calibration of {self.model}, {self.nbytes / 1e6:.0f} MB>"
+
+    def __str__(self) -> str:
+        rows = [stats.rows for stats in self.layers.values() if stats.rows]
+        lines = [
+            f"Calibrated {len(rows)} of {len(self.layers)} linear layers of {self.model}.",
+            f"Kept up to {max(rows)} input rows a layer, in {self.nbytes / 1e6:.0f} MB of RAM.",
+        ]
+        probed = {name: stats.sensitivity for name, stats in self.layers.items() if stats.sensitivity is not None}
+        most = ", ".join(sorted(probed, key=probed.__getitem__, reverse=True)[:3])
+        return "\n".join([*lines, f"Most sensitive: {most}." if probed else "Sensitivity was not measured."])
 
     @property
     def nbytes(self) -> int:

@@ -1,0 +1,1 @@
+"""The result of comparing two models, as figures and as a picture."""

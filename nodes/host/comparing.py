@@ -1,0 +1,144 @@
+"""Sampling two models with one seed, and measuring how they differ. Only one is loaded at a time."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from statistics import median
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from ..comparison.result import Comparison, LayerError, Run
+from .layer import QLinear
+from .sampling import Sampling, uncompiled
+from .sources import linears
+
+# Enough tokens that a layer takes the kernel that it takes in sampling, and not the one for a few.
+_TOKENS = 160
+_COLUMNS = 512
+
+
+class _Example(NamedTuple):
+    shape: tuple[int, int]
+    x: Tensor
+    y: Tensor
+
+
+def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None) -> Comparison:
+    formats = [model.get_model_object("latent_format") for model in (reference, candidate)]
+    if type(formats[0]) is not type(formats[1]):
+        names = " and ".join(type(fmt).__name__ for fmt in formats)
+        raise ValueError(f"W8A8: reference and candidate make different kinds of latent ({names}).")
+    comfy.model_management.unload_all_models()  # so that neither is timed with less VRAM than the other
+    examples = _record_layers(reference, sampling)
+    first = _timed(reference, sampling)
+    comfy.model_management.unload_all_models()
+    layers = _layer_errors(candidate, sampling, examples)
+    second = _timed(candidate, sampling)
+
+    # Other VAEs make sound or 3D shapes.
+    decoded = vae is not None and vae.latent_dim > 1 and vae.output_channels >= 3
+    runs = []
+    for samples, figures in (first, second):
+        parts = samples.unbind() if samples.is_nested else [samples]
+        # Without the format's offset, which would count as signal.
+        inner = [formats[0].process_in(parts[0]), *parts[1:]]
+        pictures = vae.decode(parts[0]).flatten(0, -4)[..., :3] if decoded else _preview(inner[0], formats[0])
+        runs.append(Run(torch.cat([part.flatten() for part in inner]).float().cpu(), pictures.float().cpu(), *figures))
+    return Comparison(runs[0], runs[1], layers, decoded)
+
+
+def _preview(latent: Tensor, latent_format: Any) -> Tensor:
+    """[count, height, width, 3] by the format's own colour table, or else from the first channels."""
+    latent = latent.float().cpu()
+    if latent.ndim == 3:  # no height or width: channels down, tokens across
+        return (latent[..., None].expand(-1, -1, -1, 3) / 6 + 0.5).clamp(0, 1)
+    if latent_format.latent_rgb_factors_reshape is not None:
+        latent = latent_format.latent_rgb_factors_reshape(latent)
+    cells = latent.movedim(1, -1).flatten(0, -4)
+    if latent_format.latent_rgb_factors is None:
+        return (cells[..., torch.arange(3) % cells.shape[-1]] / 6 + 0.5).clamp(0, 1)
+    bias = torch.tensor(latent_format.latent_rgb_factors_bias or 0.0)
+    return ((cells @ torch.tensor(latent_format.latent_rgb_factors).float() + bias + 1) / 2).clamp(0, 1)
+
+
+def _timed(model: Any, sampling: Sampling) -> tuple[Any, tuple[float, int, int, int | None]]:
+    """The samples, and the fields of `Run` from `step_seconds` on."""
+    model, device = model.clone(), model.load_device
+    marks: list[float] = []
+    resident = 0
+
+    def mark() -> None:
+        comfy.model_management.synchronize()
+        marks.append(time.perf_counter())
+
+    def once_loaded(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal resident
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            resident = torch.cuda.memory_allocated(device)
+        marks.clear()
+        mark()
+        return executor(*args, **kwargs)
+
+    model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "w8a8_compare", once_loaded)
+    samples = sampling.run(model, mark)
+    if len(marks) > 2:
+        del marks[0]  # the first step compiles kernels and pages weights in
+    else:
+        sampling.run(model, mark)  # that was the only step, so time it again
+    working = torch.cuda.max_memory_allocated(device) - resident if device.type == "cuda" else None
+    size = model.model_size()
+    offloaded = size - model.loaded_size() if model.loaded_size() < 0.98 * size else 0
+    return samples, (median(b - a for a, b in pairwise(marks)), size, offloaded, working)
+
+
+def _some_columns(y: Tensor) -> Tensor:
+    return y[:, :: math.ceil(y.shape[1] / _COLUMNS)].to("cpu", torch.float32, copy=True)
+
+
+def _record_layers(model: Any, sampling: Sampling) -> dict[str, _Example]:
+    """Some inputs and outputs of every linear layer, from the middle of the noise schedule."""
+    examples = {}
+
+    def record(name: str, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor) -> None:
+        if len(args) == 1 and not kwargs and y.numel():  # not a call with its activation fused in
+            x, y = args[0].reshape(-1, layer.in_features), y.reshape(-1, layer.out_features)
+            rows = torch.linspace(0, len(x) - 1, min(len(x), _TOKENS), device=x.device).long()
+            examples[name] = _Example((layer.out_features, layer.in_features), x[rows].cpu(), _some_columns(y[rows]))
+
+    with ExitStack() as hooks:
+        for name, layer in linears(model.model.diffusion_model).items():
+            hooks.enter_context(layer.register_forward_hook(partial(record, name), with_kwargs=True))
+        replace(sampling, steps=2, sampler_name="euler").run(uncompiled(model))
+    return examples
+
+
+def _layer_errors(model: Any, sampling: Sampling, examples: dict[str, _Example]) -> list[LayerError]:
+    errors = []
+
+    # During a step, since only then are the weights loaded and the LoRAs applied.
+    def measure() -> None:
+        layers = linears(model.model.diffusion_model)
+        for name, (shape, x, expected) in examples.items():
+            layer = layers.get(name)
+            if layer is None or (layer.out_features, layer.in_features) != shape:
+                continue
+            dtype = x.dtype if getattr(layer, "comfy_cast_weights", False) else layer.weight.dtype
+            y = _some_columns(layer(x.to(model.load_device, dtype)))
+            error = float(((y - expected).norm() / expected.norm().clamp_min(1e-30)).nan_to_num(math.inf, math.inf))
+            if isinstance(layer, QLinear):
+                errors.append(LayerError(name, layer.format.scheme + " 2:4" * layer.format.sparse, error))
+            elif error > max(torch.finfo(x.dtype).eps / 2, 1e-5):  # more than another order of summing would give
+                errors.append(LayerError(name, "not W8A8", error))
+
+    replace(sampling, steps=1, sampler_name="euler").run(uncompiled(model), measure)
+    return errors

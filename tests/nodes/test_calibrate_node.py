@@ -1,0 +1,101 @@
+import comfy.model_management
+import comfy.utils
+import pytest
+import torch
+
+from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
+from comfyui_w8a8.nodes.host.sampling import Sampling
+from support import models
+from support.patching import flux, layers, patch, patch_report, sample, vram_budget, with_lora
+from support.sampler_nodes import sampler_settings
+
+pytestmark = pytest.mark.usefixtures("inference_mode")
+SPARSE = {"backend": "sparse", "sparse_min_k": 0}
+
+
+def calibrated(model, family="flux", **changes):
+    return W8A8Calibrate.execute(model, **sampler_settings(family, **changes)).result[0]
+
+
+@pytest.fixture(scope="module")
+def stats():
+    with torch.inference_mode():
+        return calibrated(flux(), steps=8, seed=5)
+
+
+def test_it_samples_as_ksampler_does():
+    assert torch.equal(Sampling(**sampler_settings(cfg=2.0, seed=3)).run(flux()).cpu(), sample(flux(), cfg=2.0, seed=3))
+
+
+@pytest.mark.parametrize("family", ["flux2", "wan", "hunyuan3d", "minimax", "ltx"])
+def test_every_quantized_layer_is_reached_and_probed_and_the_model_is_unchanged(family):
+    model = models.load(family)
+    before = models.sample(model, family)
+    stats = calibrated(model, family, probes=1)
+    assert torch.equal(models.sample(model, family), before)
+    quantized = layers(patch(model, calibration=stats))
+    found = [stats.layer(name, layer.out_features, layer.in_features) for name, layer in quantized.items()]
+    assert found
+    assert all(layer.rows for layer in found)
+    assert sum(bool(layer.sensitivity) for layer in found) >= 0.7 * len(found)  # text refiners run before sampling
+
+
+def test_rows_come_from_every_step_and_none_from_the_probes(stats):
+    image = stats.layers["double_blocks.0.img_mlp.0"]
+    assert (image.calls, image.tokens) == (8, 8 * 64)
+
+
+def test_calibrated_pruning_beats_magnitude_with_a_lora_and_offloaded(stats):
+    model = flux()
+    lora = models.lora(model)
+    reference = sample(with_lora(model, lora))
+    plain, plain_report = patch_report(model, **SPARSE)
+    better, report = patch_report(model, calibration=stats, **SPARSE)
+    assert "The picture will suffer. Measured weight error: 36%" in plain_report
+    assert "with the calibration" in report
+    result = sample(with_lora(better, lora))
+    assert models.relative_error(result, reference) < 0.8 * models.relative_error(
+        sample(with_lora(plain, lora)), reference
+    )
+    with vram_budget(better.model_size() // 3):
+        assert torch.equal(sample(with_lora(better, lora)), result)
+
+
+def test_a_quality_target_moves_layers_and_gains(stats):
+    model = flux()
+    moved, report = patch_report(model, calibration=stats, scheme="int4_weight", quality_target=32)
+    assert "moved for quality_target" in report
+    errors = [models.relative_error(sample(m), sample(model)) for m in (moved, patch(model, scheme="int4_weight"))]
+    assert errors[0] < 0.6 * errors[1]
+
+
+def test_chained_nodes_add_up_also_with_a_lora_in_between(stats):
+    model = flux()
+    both = calibrated(with_lora(model, models.lora(model)), calibration=stats, probes=0)
+    assert both.layers["single_blocks.0.linear1"].calls == 10
+
+
+def test_another_model_and_a_patched_model_are_refused(stats):
+    with pytest.raises(ValueError, match=r"different model \(Flux\): its layer .*double_blocks\.0.* has other weights"):
+        patch(flux(seed=1), calibration=stats)
+    with pytest.raises(ValueError, match=r"different model \(Flux\): it has no layer"):
+        patch(models.load("wan"), calibration=stats)
+    with pytest.raises(ValueError, match="Calibrate the float model"):
+        calibrated(patch(flux()))
+
+
+def test_the_probes_show_progress_and_can_be_cancelled(monkeypatch):
+    model, totals = flux(), []
+    before = sample(model)
+
+    class CancellingBar(comfy.utils.ProgressBar):
+        def update(self, value):
+            totals.append(self.total)
+            comfy.model_management.interrupt_current_processing()
+
+    monkeypatch.setattr(comfy.utils, "ProgressBar", CancellingBar)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        calibrated(model)
+    assert totals[0] > 10
+    assert not any(module._forward_pre_hooks for module in model.model.modules())
+    assert torch.equal(sample(model), before)
