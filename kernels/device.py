@@ -39,7 +39,9 @@ class Card:
 
 @cache
 def card(device: torch.device) -> Card:
-    """The facts of a CUDA or ROCm device."""
+    """The facts of a CUDA or ROCm device. The CPU, where only Triton's interpreter runs kernels, gets modest ones."""
+    if device.type != "cuda":
+        return Card(device.type, device.type, 4, 64 << 10)
     facts = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(facts.name, facts.gcnArchName.split(":")[0], facts.multi_processor_count, 64 << 10)

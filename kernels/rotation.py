@@ -13,10 +13,16 @@ def rotation_group(features: int) -> int:
     return next((group for group in GROUPS if features % group == 0), 0)
 
 
+def check_rotation(group: int, features: int) -> None:
+    if group and (group < 4 or group != 4 ** (group.bit_length() // 2)):
+        raise ValueError(f"A regular Hadamard rotation needs a group that is a power of 4, not {group}.")
+    if group and features % group:
+        raise ValueError(f"A rotation group of {group} does not divide {features} features.")
+
+
 def hadamard(size: int, device: torch.device | str = "cpu") -> Tensor:
     """The regular Hadamard matrix, float32, symmetric and its own inverse: a Kronecker power of the 4x4 one."""
-    if size < 4 or size != 4 ** (size.bit_length() // 2):
-        raise ValueError(f"A regular Hadamard rotation needs a group that is a power of 4, not {size}.")
+    check_rotation(size, size)
     seed = 0.5 - torch.eye(4, dtype=torch.float32, device=device).flip(0)
     matrix = seed
     while matrix.shape[0] < size:
@@ -34,6 +40,5 @@ def rotate(x: Tensor, group: int) -> Tensor:
     """Rotate the last dimension in groups, in float32. Rotating twice gives `x` back; group 0 rotates nothing."""
     if not group:
         return x.float()
-    if x.shape[-1] % group:
-        raise ValueError(f"A rotation group of {group} does not divide {x.shape[-1]} features.")
+    check_rotation(group, x.shape[-1])
     return apply_blocks(x, hadamard(group, x.device))

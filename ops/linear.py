@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .convert import quantize_layer
 from .options import Options
@@ -16,6 +17,26 @@ from .runner import Runner
 from .schemes import dequantize
 from .selfcheck import log
 from .weights import LowRank, QuantWeight
+
+
+class _FloatView(Tensor):
+    """Has a float weight's shape, dtype and device, and decodes it only when something computes with it."""
+
+    source: QuantWeight
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, source: QuantWeight, dtype: torch.dtype) -> _FloatView:
+        shape = source.format.out_features, source.format.in_features
+        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.codes.device)
+        view.source = source
+        return view
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("A QuantLinear's weight cannot be changed in place. Edit it before quantizing.")
+        args, kwargs = tree_map_only(cls, lambda view: dequantize(view.source, view.dtype), (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 class QuantLinear(nn.Module):
@@ -50,8 +71,8 @@ class QuantLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The float weight, decoded at each use, for models that read it or its dtype rather than call the layer."""
-        return dequantize(self.quant_weight, self.dtype)
+        """The float weight, read-only, for models that look at it or at its dtype rather than call the layer."""
+        return (dequantize if torch.compiler.is_compiling() else _FloatView)(self.quant_weight, self.dtype)
 
     def forward(self, x: Tensor, input_act: str | None = None) -> Tensor:
         """x [..., K] -> [..., N]. With `input_act`, the layer's input is that activation of x."""

@@ -40,7 +40,7 @@ class QuantWeight:
     """
 
     format: WeightFormat
-    codes: Tensor  # packed as the scheme says; one row per output channel
+    codes: Tensor  # contiguous, like every field; packed as the scheme says, one row per output channel
     scale: Tensor  # dense INT8 and FP8: float32, one element or [N, 1]
     zero: Tensor | None = None
     meta: Tensor | None = None  # positions of the kept values of a 2:4 weight

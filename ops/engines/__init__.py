@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from . import bnb, dequant, int_mm
+from . import bnb, dense, dequant, int_mm, weight_only
 from .base import Engine
 
 # Within one backend, the first engine that can run a format gets it.
 ENGINES: tuple[Engine, ...] = (
+    weight_only.SPARSE_ENGINE,
+    weight_only.ENGINE,
+    dense.ENGINE,
     int_mm.ENGINE,
     bnb.ENGINE,
     dequant.ENGINE,

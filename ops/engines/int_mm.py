@@ -12,6 +12,8 @@ from ..schemes.int8 import W8A8_SCHEMES, dense_codes, row_scales
 from ..weights import LowRank, QuantWeight, WeightFormat
 from .base import Engine, finish
 
+_CPU_HAS_INT8 = torch.cpu._is_vnni_supported()
+
 
 def _obstacle(fmt: WeightFormat, device: torch.device) -> str | None:
     if device.type == "cpu":
@@ -27,6 +29,11 @@ def _obstacle(fmt: WeightFormat, device: torch.device) -> str | None:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     tokens = a.shape[0]
+    if not a.is_cuda and not _CPU_HAS_INT8:
+        # Without VNNI torch._int_mm is a plain loop, many times slower. Float32 sums 1024 such products exactly.
+        with torch.autocast("cpu", enabled=False):
+            parts = [(x.float() @ w.float().T).int() for x, w in zip(a.split(1024, 1), b.split(1024, 1), strict=True)]
+        return sum(parts[1:], parts[0])
     if a.is_cuda and tokens % 32:  # cuBLASLt refuses 16 rows or fewer, and ragged counts on some cards
         a = torch.nn.functional.pad(a, (0, 0, 0, -tokens % 32))
     return torch._int_mm(a, b.T)[:tokens]

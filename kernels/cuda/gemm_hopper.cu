@@ -1,0 +1,230 @@
+// out = residual + gate * ((a b^T) * a_scale * b_scale + bias + t up^T), a [M, K] and b [N, K] in INT8.
+//
+// Persistent clusters of two blocks. Each block computes 128 x WIDTH; the two take neighbouring rows and share the
+// weight tile by multicast. One warp feeds a ring of stages through TMA, and two warpgroups of 64 rows multiply.
+//
+// Every block ends its tile at the same moment, so writing results then would stall the tensor cores behind the
+// whole chip's stores. A finished tile is only packed to 16 bits in registers, and leaves 32 columns at a time
+// while the next tile's first MMAs run.
+//
+// Macros: OUT (bf16 or f16), WIDTH, STAGES, RANK_STEPS (16 ranks each, in a stage; 0 for no low-rank term).
+// Generated: mma_int8 and mma_float for WIDTH.
+
+struct Params {
+    TensorMap a, b, t, up;
+    const float* a_scale;
+    const float* b_scale;
+    const u16* bias;
+    const u16* gate;
+    const u16* residual;
+    u16* out;
+    i64 gate_stride, residual_stride, out_stride;
+    int m, n, k, rank;
+    int b_scale_stride;  // 0 for one scale a tensor
+    int tokens_per_gate;
+    int band;  // row tiles that are walked together, so that a wave's operands stay in L2
+};
+
+constexpr int ROWS = 128, DEPTH = 128;  // a stage holds DEPTH bytes of each row
+constexpr int A_BYTES = ROWS * DEPTH, STAGE_BYTES = A_BYTES + WIDTH * DEPTH;
+constexpr int CHUNKS = WIDTH / 32;
+constexpr int STAGING_PITCH = 80;  // 64 bytes a row, padded so that stmatrix meets no bank twice
+constexpr int STAGING = STAGES * STAGE_BYTES;
+constexpr int COLUMNS = STAGING + ROWS * STAGING_PITCH;  // scale and bias of each column, once for each warpgroup
+constexpr int FULL = COLUMNS + 2 * WIDTH * 8, EMPTY = FULL + 8 * STAGES;
+static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && EMPTY + 8 * STAGES <= SHARED_BYTES, "the tile does not fit");
+
+struct Ring {
+    u32 stage = 0, parity = 0;
+    __device__ void advance() {
+        if (++stage == STAGES) stage = 0, parity ^= 1;
+    }
+};
+
+// This block's first row and column in the cluster's `index`th tile; x is -1 past the last.
+DEVICE int2 tile_origin(const Params& p, int index) {
+    const int down = (p.m + 2 * ROWS - 1) / (2 * ROWS), across = (p.n + WIDTH - 1) / WIDTH;
+    if (index >= down * across) return make_int2(-1, 0);
+    const int band = index / (p.band * across), within = index - band * p.band * across;
+    const int height = min(p.band, down - band * p.band);
+    const int column = within / height, row = band * p.band + within - column * height;
+    // Odd bands run backwards, to start on the weights that are still cached.
+    return make_int2((2 * row + cluster_rank()) * ROWS, (band & 1 ? across - 1 - column : column) * WIDTH);
+}
+
+DEVICE void produce(const Params& p, u32 base) {
+    Ring ring;
+    const u32 half = cluster_rank() * (WIDTH / 2);
+    auto load = [&](const TensorMap& rows, const TensorMap& columns, int2 origin, int depth) {
+        const u32 stage = base + ring.stage * STAGE_BYTES, full = base + FULL + 8 * ring.stage;
+        mbarrier_wait(base + EMPTY + 8 * ring.stage, ring.parity ^ 1);
+        mbarrier_expect(full, STAGE_BYTES);
+        tma_load(stage, rows, full, depth, origin.x);
+        tma_multicast(stage + A_BYTES + half * DEPTH, columns, full, depth, origin.y + half, 0b11);
+        ring.advance();
+    };
+    for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
+        const int2 origin = tile_origin(p, index);
+        if (origin.x < 0) break;
+        for (int k = 0; k < p.k; k += DEPTH) load(p.a, p.b, origin, k);
+        if (RANK_STEPS)
+            for (int r = 0; r < p.rank; r += DEPTH / 2) load(p.t, p.up, origin, r);
+    }
+    // The other block arrives on our barriers, so this one must outlive its last arrivals.
+    for (int i = 0; i < STAGES; ++i, ring.advance()) mbarrier_wait(base + EMPTY + 8 * ring.stage, ring.parity ^ 1);
+}
+
+// Writes 32 columns of a warp's 16 rows, which start at `origin`. Shared memory turns accumulator order into rows.
+DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chunk, int2 origin, u32 staging) {
+    const int lane = threadIdx.x % 32;
+    const u32 mine = staging + lane % 16 * STAGING_PITCH + lane / 16 * 16;
+    __syncwarp();
+#pragma unroll
+    for (int c = 0; c < CHUNKS; ++c)  // registers cannot be indexed at run time
+        if (c == chunk) {
+            store_matrices(mine, packed[8 * c], packed[8 * c + 1], packed[8 * c + 2], packed[8 * c + 3]);
+            store_matrices(mine + 32, packed[8 * c + 4], packed[8 * c + 5], packed[8 * c + 6], packed[8 * c + 7]);
+        }
+    __syncwarp();
+    const int column = origin.y + chunk * 32 + lane % 4 * 8;
+    if (column >= p.n) return;
+    uint4 residual[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+        const int row = origin.x + 8 * h + lane / 4;
+        residual[h] = make_uint4(0, 0, 0, 0);
+        if (p.residual && row < p.m) residual[h] = *(const uint4*)(p.residual + row * p.residual_stride + column);
+    }
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+        const int row = origin.x + 8 * h + lane / 4;
+        if (row >= p.m) break;
+        uint4 y = load_shared(staging + (8 * h + lane / 4) * STAGING_PITCH + lane % 4 * 16);
+        if (p.gate || p.residual) {
+            uint4 g = make_uint4(OUT::ONES, OUT::ONES, OUT::ONES, OUT::ONES);
+            if (p.gate) g = *(const uint4*)(p.gate + (p.gate_stride ? row / p.tokens_per_gate * p.gate_stride : 0) + column);
+            const uint4 r = residual[h];
+            y = make_uint4(OUT::fma2(y.x, g.x, r.x), OUT::fma2(y.y, g.y, r.y), OUT::fma2(y.z, g.z, r.z), OUT::fma2(y.w, g.w, r.w));
+        }
+        *(uint4*)(p.out + row * p.out_stride + column) = y;
+    }
+}
+
+DEVICE void consume(const Params& p, u32 base, int group) {
+    const int thread = threadIdx.x % 128, lane = thread % 32, warp_row = group * 64 + thread / 32 * 16;
+    const u32 staging = base + STAGING + warp_row * STAGING_PITCH, columns = base + COLUMNS + group * WIDTH * 8;
+    u32 sums[WIDTH / 2], packed[WIDTH / 4];
+    int2 finished = make_int2(0, 0);
+    int written = CHUNKS;  // chunks of the finished tile that have left
+    Ring ring;
+    auto release = [&](u32 stage) {
+        if (lane == 0 && thread < 64) mbarrier_arrive_at(base + EMPTY + 8 * stage, thread / 32);
+    };
+#if STAGGER
+    if (group) { mbarrier_wait(base + FULL, 0); const i64 start = clock64(); while (clock64() - start < STAGGER); }
+#endif
+
+    for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
+        int2 origin = tile_origin(p, index);
+        if (origin.x < 0) break;
+        origin.x += warp_row;
+
+        // Asked for now, needed after the loop. Indices past the edge are clamped: those results are never written.
+        const int pair = min(origin.y + 2 * thread, p.n - 2);
+        const float scale0 = p.b_scale[pair * p.b_scale_stride], scale1 = p.b_scale[(pair + 1) * p.b_scale_stride];
+        const u32 biases = p.bias ? *(const u32*)(p.bias + pair) : 0;
+        const float upper = p.a_scale[min(origin.x + lane / 4, p.m - 1)];
+        const float lower = p.a_scale[min(origin.x + lane / 4 + 8, p.m - 1)];
+
+        u32 previous = 0;
+        for (int k = 0; k < p.k; k += DEPTH) {
+            const u32 stage = base + ring.stage * STAGE_BYTES;
+            const u64 a = matrix_descriptor(stage + group * (A_BYTES / 2)), b = matrix_descriptor(stage + A_BYTES);
+            mbarrier_wait(base + FULL + 8 * ring.stage, ring.parity);
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < DEPTH / 32; ++step) mma_int8(sums, a + 2 * step, b + 2 * step, k || step);
+            wgmma_commit();
+            wgmma_wait<1>();
+            if (k) release(previous);
+            previous = ring.stage;
+            ring.advance();
+            if (written < CHUNKS) write_chunk(p, packed, written++, finished, staging);
+        }
+        while (written < CHUNKS) write_chunk(p, packed, written++, finished, staging);
+
+        if (p.residual && origin.x + lane % 16 < p.m)
+            for (int column = origin.y + lane / 16 * 64; column < min(origin.y + WIDTH, p.n); column += 128)
+                prefetch_l2(p.residual + (origin.x + lane % 16) * p.residual_stride + column);
+        named_barrier(1 + group, 128);  // no warp still reads the last tile's columns
+        if (2 * thread < WIDTH) {
+            const float2 bias = OUT::unpack(biases);
+            store_shared(columns + 16 * thread, make_uint4(__float_as_uint(scale0), __float_as_uint(scale1),
+                                                           __float_as_uint(bias.x), __float_as_uint(bias.y)));
+        }
+        named_barrier(1 + group, 128);
+        wgmma_wait<0>();
+        pin_registers(sums);
+        release(previous);
+
+#pragma unroll
+        for (int j = 0; j < WIDTH / 8; ++j) {
+            const uint4 column = load_shared(columns + 64 * j + lane % 4 * 16);
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const float scale = __uint_as_float(i & 1 ? column.y : column.x), bias = __uint_as_float(i & 1 ? column.w : column.z);
+                sums[4 * j + i] = __float_as_uint(fmaf((float)(int)sums[4 * j + i] * (i & 2 ? lower : upper), scale, bias));
+            }
+        }
+#if RANK_STEPS
+        // The sums are floats now, and the low-rank product comes through the same ring as 16-bit stages.
+        for (int r = 0; r < p.rank; r += DEPTH / 2) {
+            const u32 stage = base + ring.stage * STAGE_BYTES;
+            const u64 t = matrix_descriptor(stage + group * (A_BYTES / 2)), up = matrix_descriptor(stage + A_BYTES);
+            mbarrier_wait(base + FULL + 8 * ring.stage, ring.parity);
+            pin_registers(sums);
+            wgmma_fence();
+#pragma unroll
+            for (int step = 0; step < RANK_STEPS; ++step) mma_float(sums, t + 2 * step, up + 2 * step, true);
+            wgmma_commit();
+            wgmma_wait<0>();
+            pin_registers(sums);
+            release(ring.stage);
+            ring.advance();
+        }
+#endif
+#pragma unroll
+        for (int i = 0; i < WIDTH / 4; ++i) packed[i] = OUT::pack(__uint_as_float(sums[2 * i]), __uint_as_float(sums[2 * i + 1]));
+        finished = origin;
+        written = 0;
+    }
+    if (written == 0) {
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; ++chunk) write_chunk(p, packed, chunk, finished, staging);
+    }
+}
+
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) w8a8_gemm_hopper(const __grid_constant__ Params p) {
+    extern __shared__ __align__(1024) u8 shared[];
+    const u32 base = shared_address(shared);
+    const int group = __shfl_sync(0xffffffff, threadIdx.x / 128, 0);  // tells the compiler that it is uniform
+    if (threadIdx.x == 0) {
+        tma_prefetch(p.a);
+        tma_prefetch(p.b);
+        for (int stage = 0; stage < STAGES; ++stage) {
+            mbarrier_init(base + FULL + 8 * stage, 1);
+            mbarrier_init(base + EMPTY + 8 * stage, 4);  // both warpgroups of both blocks
+        }
+        mbarrier_init_fence();
+    }
+    cluster_sync();
+    grid_dependency_release();
+    grid_dependency_wait();
+    if (group == 2) {
+        yield_registers<24>();
+        if (threadIdx.x < 256 + 32 && elect_one()) produce(p, base);
+    } else {
+        claim_registers<240>();
+        consume(p, base, group);
+    }
+}

@@ -1,0 +1,136 @@
+"""Loading and launching cubins through the CUDA driver, on torch's streams, in a few microseconds a call."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from functools import cache, lru_cache
+
+import torch
+
+from .device import card
+from .nvrtc import compile_cubin
+
+_MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
+# CUlaunchAttribute for programmatic stream serialization: the kernel may start before the one ahead of it ends.
+_OVERLAP = ctypes.create_string_buffer(struct.pack("<I4xi60x", 6, 1))
+_ELEMENT_TYPES = {1: 0, 2: 1, 4: 2}  # bytes -> CUtensorMapDataType, unsigned
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+NO_TENSOR_MAP = bytes(128)
+
+
+@cache
+def _cuda() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        text = c_char_p()
+        _cuda().cuGetErrorString(status, byref(text))
+        kind = torch.OutOfMemoryError if status == 2 else RuntimeError
+        raise kind(f"CUDA error {status} while {doing}: {(text.value or b'unknown').decode()}")
+
+
+@cache
+def _primary_context(index: int) -> c_void_p:
+    torch.cuda.init()
+    handle, context = c_int(), c_void_p()
+    _check(_cuda().cuDeviceGet(byref(handle), index), "opening the device")
+    _check(_cuda().cuDevicePrimaryCtxRetain(byref(context), handle), "opening the device")
+    return context
+
+
+@contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _check(_cuda().cuCtxPushCurrent_v2(_primary_context(index)), "selecting the device")
+    try:
+        yield
+    finally:
+        _cuda().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@cache
+def _module(text: str, index: int) -> c_void_p:
+    arch = card(torch.device("cuda", index)).arch
+    cubin, module = compile_cubin(text, "sm_90a" if arch == "sm_90" else arch), c_void_p()
+    with _on_device(index):
+        _check(_cuda().cuModuleLoadData(byref(module), cubin), "loading a kernel")
+    return module
+
+
+class Kernel:
+    """An `extern "C"` kernel of `text` whose one parameter is a struct, compiled for and bound to one device.
+
+    With `overlap` it may start, on Hopper and later, while the kernel before it is ending. It must then call
+    `grid_dependency_wait()` before it touches global memory. Clusters are declared by `__cluster_dims__`.
+    """
+
+    def __init__(
+        self, text: str, name: str, device: torch.device, threads: int, shared: int = 0, overlap: bool = False
+    ) -> None:
+        self.name, self.threads, self.shared = name, threads, shared
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._attributes = (ctypes.addressof(_OVERLAP), 1) if overlap and card(device).sm >= 90 else (0, 0)
+        self._context = _primary_context(self._index).value
+        self._function = c_void_p()
+        self._launch, self._get_context = _cuda().cuLaunchKernelEx, _cuda().cuCtxGetCurrent
+        module = _module(text, self._index)
+        with _on_device(self._index):
+            _check(_cuda().cuModuleGetFunction(byref(self._function), module, name.encode()), f"finding {name}")
+            _check(_cuda().cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE, shared), f"sizing {name}")
+
+    def __call__(self, blocks: int, params: bytes, blocks_y: int = 1) -> None:
+        """Launch on the device's current stream. `params` is the struct, packed with its tail padding."""
+        context = c_void_p()
+        self._get_context(byref(context))
+        if context.value != self._context:  # another GPU is current, or this thread has not used one yet
+            with _on_device(self._index):
+                return self(blocks, params, blocks_y)
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        config = _LAUNCH_CONFIG.pack(blocks, blocks_y, 1, self.threads, 1, 1, self.shared, stream, *self._attributes)
+        if status := self._launch(config, self._function, byref(c_char_p(params)), None):
+            _check(status, f"launching {self.name}")
+
+    def resident_clusters(self, cluster: int) -> int:
+        """How many clusters of `cluster` blocks the device holds at once."""
+        count = c_int()
+        config = _LAUNCH_CONFIG.pack(cluster, 1, 1, self.threads, 1, 1, self.shared, 0, 0, 0)
+        with _on_device(self._index):
+            _check(_cuda().cuOccupancyMaxActiveClusters(byref(count), self._function, config), f"sizing {self.name}")
+        return count.value
+
+
+@lru_cache(maxsize=16384)
+def tensor_map(
+    index: int,
+    address: int,
+    element_bytes: int,
+    sizes: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzle: int = 128,
+) -> bytes:
+    """A 128-byte TMA descriptor on device `index`; reads outside `sizes` give zeros.
+
+    `sizes` and `box` count elements, innermost first; `strides` are bytes, for all but the innermost dimension.
+    It depends on these numbers alone, so a cached one stays right when the memory is reused or weights move.
+    """
+    rank = len(sizes)
+    buffer = ctypes.create_string_buffer(128 + 63)
+    start = -ctypes.addressof(buffer) % 64
+    shape = (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*strides), (c_uint32 * rank)(*box)
+    steps = (c_uint32 * rank)(*[1] * rank)
+    interleave, promote_256_bytes, fill_zeros = 0, 3, 0
+    with _on_device(index):
+        status = _cuda().cuTensorMapEncodeTiled(
+            *(byref(buffer, start), _ELEMENT_TYPES[element_bytes], rank, c_void_p(address), *shape, steps),
+            *(interleave, _SWIZZLES[swizzle], promote_256_bytes, fill_zeros),
+        )
+    _check(status, f"describing a tensor of sizes {sizes} and strides {strides}")
+    return buffer.raw[start : start + 128]

@@ -1,0 +1,63 @@
+"""The quantizer, SiTU and the dense GEMM as ops. They run the kernels on a GPU and the references elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.device import triton_obstacle
+from ...kernels.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.rotation import check_rotation
+from ..engines.dense import gemm
+from ..feed import Feed, as_rows
+
+
+@torch.library.custom_op("w8a8::act_quant", mutates_args=())
+def act_quant(x: Tensor, rotation: int = 0, input_act: str | None = None) -> tuple[Tensor, Tensor]:
+    """x [..., K], or [..., 2K] for a gated activation -> int8 codes [M, K] and float32 scales [M]."""
+    feed = Feed(x, input_act)
+    check_rotation(rotation, feed.features)
+    return feed.int8(rotation)
+
+
+@act_quant.register_fake
+def _(x: Tensor, rotation: int = 0, input_act: str | None = None) -> tuple[Tensor, Tensor]:
+    feed = Feed(x, input_act)
+    return x.new_empty((feed.tokens, feed.features), dtype=torch.int8), x.new_empty(feed.tokens, dtype=torch.float32)
+
+
+@torch.library.custom_op("w8a8::situ", mutates_args=())
+def situ(x: Tensor) -> Tensor:
+    """[..., 2K] as [hidden | gate] -> 4 tanh(gate / 4) sigmoid(gate) 25 tanh(hidden / 25), [..., K]."""
+    feed = Feed(x, "situ")
+    return feed.dense().view(*feed.lead, feed.features)
+
+
+@situ.register_fake
+def _(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-1], x.shape[-1] // 2))
+
+
+@torch.library.custom_op("w8a8::gemm_dense", mutates_args=())
+def gemm_dense(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """(a b^T) * a_scale [M] * b_scale [N or 1] + bias [N] for int8 a [M, K] and b [N, K] -> [M, N] in `dtype`."""
+    if a.dtype != torch.int8 or b.dtype != torch.int8 or a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[1]:
+        raise ValueError(f"gemm_dense takes int8 [M, K] and [N, K], not {a.dtype} {a.shape} and {b.dtype} {b.shape}.")
+    m, n = a.shape[0], b.shape[0]
+    if a_scale.numel() != m or b_scale.numel() not in (1, n) or (bias is not None and bias.shape != (n,)):
+        raise ValueError(f"gemm_dense takes {m} activation scales, 1 or {n} weight scales, and {n} biases or none.")
+    if any(tensor is not None and tensor.device != a.device for tensor in (a_scale, b, b_scale, bias)):
+        raise ValueError("gemm_dense takes tensors on one device.")
+    out = a.new_empty((m, n), dtype=dtype)
+    a_scale, b_scale = (scale.float().reshape(-1).contiguous() for scale in (a_scale, b_scale))
+    product = gemm_dense_ref if triton_obstacle(a.device) or not out.numel() else gemm
+    return product(as_rows(a), a_scale, as_rows(b), b_scale, Epilogue(None if bias is None else bias.contiguous()), out)
+
+
+@gemm_dense.register_fake
+def _(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, dtype: torch.dtype) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
