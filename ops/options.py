@@ -10,10 +10,12 @@ from .calibration import Calibration
 from .engines import bnb
 from .globs import parse_exclude, parse_overrides
 from .schemes import SCHEMES
+from .schemes.weight_only import GROUP_SIZES, GROUPED
 
 BACKENDS = ("auto", "tc", "sparse", "int_mm", "dequant", "bnb")
 SITU_MODES = ("fused", "separate", "off")
 FLOAT = "float"
+GROUP_CHOICES = ("auto", *GROUP_SIZES)
 
 
 def _one_of(option: str, value: object, allowed: Collection[str]) -> str:
@@ -21,6 +23,17 @@ def _one_of(option: str, value: object, allowed: Collection[str]) -> str:
     if word not in allowed:
         raise ValueError(f"Unknown {option}: {value!r}. Use one of: {', '.join(allowed)}.")
     return word
+
+
+def _override(glob: str, text: object) -> str:
+    """`float`, a scheme, or a scheme with its group size, as in `int4_weight:64`."""
+    name, colon, size = str(text).partition(":")
+    scheme = _one_of(f"scheme in overrides, for {glob!r}", name, (*SCHEMES, FLOAT))
+    if not colon:
+        return scheme
+    if scheme not in GROUPED:
+        raise ValueError(f"overrides, for {glob!r}: only {' and '.join(GROUPED)} take a group size, not {scheme}.")
+    return f"{scheme}:{_one_of(f'group size in overrides, for {glob!r}', size, GROUP_SIZES)}"
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Options:
     fuse_blocks: bool = True
     sparse_rank: int = 32
     quality_target: float = 0.0
+    group_size: str = "auto"
 
     @classmethod
     def of(cls, **given: Any) -> Options:
@@ -51,10 +65,8 @@ class Options:
             if name in given:
                 given[name] = _one_of(name, given[name], allowed)
         given["exclude"] = parse_exclude(given.get("exclude"))
-        given["overrides"] = tuple(
-            (glob, _one_of(f"scheme in overrides, for {glob!r}", scheme, (*SCHEMES, FLOAT)))
-            for glob, scheme in parse_overrides(given.get("overrides"))
-        )
+        given["group_size"] = _one_of("group_size", given.get("group_size", "auto"), GROUP_CHOICES)
+        given["overrides"] = tuple((glob, _override(glob, to)) for glob, to in parse_overrides(given.get("overrides")))
         return cls(**given)
 
     def __post_init__(self) -> None:

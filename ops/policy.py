@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .calibration.target import meet_target
@@ -12,6 +12,7 @@ from .globs import matches
 from .options import FLOAT, Options
 from .schemes import SCHEMES, plan_format
 from .schemes.base import UnfitShapeError
+from .schemes.weight_only import GROUP_SIZES, GROUPED
 from .sparse_policy import choose_pruned
 from .weights import WeightFormat
 
@@ -78,11 +79,13 @@ def _plan_layer(layer: LayerInfo, options: Options, has_blocks: bool) -> LayerPl
         return stays(f"sensitive: {kind}")
     if min(n, k) < max(options.min_features, 1):
         return stays(f"narrower than min_features ({options.min_features})")
-    scheme = override or options.scheme
+    scheme, _, group_size = (override or options.scheme).partition(":")
     try:
         fmt = plan_format(scheme, n, k)
     except UnfitShapeError as error:
         return stays(str(error))
+    if scheme in GROUPED:
+        fmt = replace(fmt, group=GROUP_SIZES.get(group_size or options.group_size, fmt.group))
     reasons = [] if fmt.scheme == scheme else [f"{scheme} does not fit {k} input features"]
     backend = options.backend
     if backend != "auto" and backend not in SCHEMES[fmt.scheme].backends:

@@ -8,10 +8,12 @@ from torch import Tensor
 from ...kernels.prologue import row_chunks
 from ...kernels.rotation import apply_blocks, rotate
 from ..weights import QuantWeight, WeightFormat
-from . import block, fp8, int8
+from . import block, fp8, int8, weight_only
 from .base import Scheme
 
-SCHEMES: dict[str, Scheme] = {scheme.name: scheme for module in (int8, block, fp8) for scheme in module.SCHEMES}
+SCHEMES: dict[str, Scheme] = {
+    scheme.name: scheme for module in (int8, block, fp8, weight_only) for scheme in module.SCHEMES
+}
 
 
 def plan_format(scheme: str, out_features: int, in_features: int) -> WeightFormat:

@@ -55,5 +55,4 @@ SCHEMES = (
     Scheme("int8_convrot", _plan_rotated, quantize, decode, _W8A8_BACKENDS),
     Scheme("int8_row", partial(WeightFormat, "int8_row"), quantize, decode, _W8A8_BACKENDS),
     Scheme("int8_tensor", partial(WeightFormat, "int8_tensor"), quantize, decode, _W8A8_BACKENDS),
-    Scheme("int8_weight", partial(WeightFormat, "int8_weight"), quantize, decode, ("tc", "sparse", "dequant")),
 )

@@ -1,0 +1,108 @@
+"""Formats for float activations: INT8 and INT4, by channel or in groups, dense or 2:4; FP6 (E3M2) and FP5 (E2M2)."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from ...kernels.packing import Layout, pack, unpack
+from ...kernels.prologue import SCALE_FLOOR, row_chunks
+from .. import sparsity
+from ..weights import QuantWeight, WeightFormat
+from . import int8
+from .base import Scheme
+
+BITS = {"int8_weight": 8, "int4_weight": 4, "fp6_weight": 6, "fp5_weight": 5}
+# The schemes whose group can be chosen, and the choices as people write them.
+GROUPED = ("int4_weight", "int8_weight")
+GROUP_SIZES = {"32": 32, "64": 64, "128": 128, "256": 256, "channel": 0}
+_MIDDLE = 8  # the zero point of symmetric INT4
+
+
+@cache
+def layout_of(fmt: WeightFormat) -> Layout:
+    """For a weight-only format, or a W8A8 one, whose weights are those of `int8_weight`."""
+    return Layout(fmt.out_features, fmt.in_features, BITS.get(fmt.scheme, 8), fmt.group, fmt.sparse)
+
+
+def minifloat_values(bits: int, device: torch.device) -> Tensor:
+    """What each code of E3M2 or E2M2 stands for. There are subnormals, and no infinity or NaN."""
+    code = torch.arange(1 << bits - 1, device=device)
+    exponent, bias = code >> 2, (1 << bits - 4) - 1
+    positive = ((code & 3) / 4 + (exponent > 0)) * 2.0 ** (exponent.clamp_min(1) - bias)
+    return torch.cat([positive, -positive]).float()
+
+
+def _stored_scale(step: Tensor, layout: Layout) -> Tensor:
+    """Codes are rounded against the scale as it will be stored, so that rounding the scale costs nothing."""
+    step = step.clamp_min(SCALE_FLOOR)
+    # Rounded up: a smaller step would clip the group's largest value.
+    return (step * (1 + 2**-8)).bfloat16() if layout.group else step
+
+
+def _round_minifloat(w: Tensor, layout: Layout) -> dict[str, Tensor]:
+    levels = minifloat_values(layout.bits, w.device).chunk(2)[0]
+    scale = _stored_scale(w.abs().amax(1, keepdim=True) / levels[-1], layout)
+    magnitude = torch.bucketize(w.abs() / scale, (levels[1:] + levels[:-1]) / 2, out_int32=True).to(torch.uint8)
+    return {"codes": pack(magnitude | (w < 0).to(torch.uint8) << layout.bits - 1, layout.bits), "scale": scale}
+
+
+def _round_integer(w: Tensor, layout: Layout) -> dict[str, Tensor]:
+    fields = {}
+    if layout.sparse:
+        w, fields["meta"] = sparsity.compress(w)
+    groups = _in_groups(w, layout)
+    low, high = torch.aminmax(groups, dim=2, keepdim=True)
+    low, high = low.clamp_max(0), high.clamp_min(0)
+    if layout.bits == 8:
+        scale = _stored_scale(torch.maximum(-low, high) / 127, layout)
+        codes = (groups / scale).round_().to(torch.int8).flatten(1)[:, : layout.stored]
+        return fields | {"codes": codes, "scale": scale[..., 0]}
+    zero: Tensor | int = _MIDDLE
+    if layout.sparse:
+        scale = _stored_scale(torch.maximum(-low / 8, high / 7), layout)
+    else:
+        scale = _stored_scale((high - low) / 15, layout)
+        zero = (-low / scale).round_()
+        fields["zero"] = zero[..., 0].to(torch.uint8)
+    codes = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)[:, : layout.stored]
+    return fields | {"codes": pack(codes, 4), "scale": scale[..., 0]}
+
+
+def _in_groups(values: Tensor, layout: Layout) -> Tensor:
+    """[R, stored] -> [R, groups, the stored values of one], the last group filled up with zeros."""
+    size = (layout.group or layout.k) * layout.stored // layout.k
+    return torch.nn.functional.pad(values, (0, -layout.stored % size)).unflatten(1, (layout.groups, size))
+
+
+def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:
+    layout = layout_of(fmt)
+    if layout.bits == 8 and not layout.group:
+        return int8.quantize(w, fmt)
+    round_rows = _round_minifloat if layout.bits in (5, 6) else _round_integer
+    parts = [round_rows(w[rows].float().contiguous(), layout) for rows in row_chunks(*w.shape)]
+    return QuantWeight(fmt, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def decode(weight: QuantWeight, rows: slice) -> Tensor:
+    layout = layout_of(weight.format)
+    if layout.bits == 8 and not layout.group:
+        return int8.decode(weight, rows)
+    codes = weight.codes[rows] if layout.bits == 8 else unpack(weight.codes[rows], layout.bits, layout.stored)
+    values = minifloat_values(layout.bits, codes.device)[codes.int()] if layout.bits in (5, 6) else codes.float()
+    groups = _in_groups(values, layout)
+    if layout.bits == 4:
+        groups -= _MIDDLE if weight.zero is None else weight.zero[rows, :, None]
+    values = groups.mul_(weight.scale[rows, :, None]).flatten(1)[:, : layout.stored]
+    return values if weight.meta is None else sparsity.expand(values, weight.meta[rows])
+
+
+_PRUNABLE = ("tc", "sparse", "dequant")
+SCHEMES = (
+    Scheme("int8_weight", partial(WeightFormat, "int8_weight"), quantize, decode, _PRUNABLE),
+    Scheme("int4_weight", partial(WeightFormat, "int4_weight", group=128), quantize, decode, _PRUNABLE),
+    Scheme("fp6_weight", partial(WeightFormat, "fp6_weight"), quantize, decode),
+    Scheme("fp5_weight", partial(WeightFormat, "fp5_weight"), quantize, decode),
+)
