@@ -1,0 +1,97 @@
+"""Each family's fused block gives what the stock one does, alone and in a sampled model."""
+
+import pytest
+import torch
+
+from comfyui_w8a8.nodes.host import fused
+from support import blocks, models, patching
+
+
+@pytest.mark.parametrize("name", blocks.BUILDERS)
+def test_matches_the_stock_block_exactly(name):
+    block = blocks.build(name)
+    [line] = fused.apply(block)
+    assert line.endswith(" blocks (1).")
+    for arguments in blocks.examples(block):
+        result, absorbed = blocks.call(block, arguments)
+        assert absorbed
+        assert models.relative_error(result, blocks.call_stock(block, arguments)) < (2e-3 if result.is_cuda else 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", blocks.BUILDERS)
+def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype):
+    exact, block = blocks.build(name), blocks.build(name, dtype=dtype, scheme="int8_convrot")
+    fused.apply(block)
+    expected, arguments = blocks.call(exact, blocks.examples(exact)[0])[0], blocks.examples(block, dtype)[0]
+    result, absorbed = blocks.call(block, arguments)
+    clamps_inside = dtype == torch.float16 and name in ("z_image", "lumina_refiner")
+    assert bool(absorbed) != clamps_inside
+    stock_error = models.relative_error(blocks.call_stock(block, arguments), expected)
+    assert models.relative_error(result, expected) < 1.2 * stock_error < 0.06
+
+
+@pytest.mark.parametrize("name", ["flux_double", "flux_single", "wan_t2v", "unet", "qwen", "krea", "z_image"])
+def test_changes_the_inputs_that_the_stock_block_changes(name):
+    block = blocks.build(name)
+    ours, theirs = blocks.examples(block)[0], blocks.examples(block)[0]
+    with torch.inference_mode():
+        block(*theirs)
+        fused.apply(block)
+        block(*ours)
+    torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
+
+
+def test_layers_left_in_float_run_inside_a_fused_block():
+    block = blocks.build("flux_double", keep=("img_attn.qkv", "img_mod.lin", "txt_mlp.2"))
+    fused.apply(block)
+    arguments = blocks.examples(block)[0]
+    result, absorbed = blocks.call(block, arguments)
+    assert absorbed == 3
+    assert models.relative_error(result, blocks.call_stock(block, arguments)) < 2e-3
+
+
+def test_a_patched_norm_weight_is_used():
+    block = blocks.build("unet")
+    fused.apply(block)
+    arguments = blocks.examples(block)[0]
+    before, _ = blocks.call(block, arguments)
+    block.norm3.weight_function = [lambda weight: weight * 2]
+    result, absorbed = blocks.call(block, arguments)
+    assert absorbed and models.relative_error(result, before) > 0.1
+    assert models.relative_error(result, blocks.call_stock(block, arguments)) < 2e-3
+
+
+def test_float16_overflow_saturates_as_in_the_stock_block():
+    block = blocks.build("flux_single", dtype=torch.float16)
+    fused.apply(block)
+    x, *rest = blocks.examples(block, torch.float16)[0]
+    block.linear2.bias.data.fill_(65000)
+    block.modulation.lin.bias.data[512:] = 4
+    result, absorbed = blocks.call(block, (x, *rest))
+    assert absorbed and result.isfinite().all() and result.max() == 65504
+
+
+@pytest.mark.parametrize(
+    ("family", "title"),
+    [
+        ("flux", "Flux double blocks (1), Flux single blocks (2)"),
+        ("flux2", "Flux double blocks (1), Flux single blocks (2)"),
+        ("hunyuan3d", "Flux double blocks (1), Flux single blocks (2)"),
+        ("wan", "Wan blocks (2)"),
+        ("sdxl", "U-Net transformer blocks (15)"),
+        ("minimax", "MLPs"),
+        ("ltx", "shared input once (4)"),
+    ],
+)
+def test_sampling_is_fused_reported_and_no_worse(family, title, caplog):
+    source = models.load(family)
+    model, report = patching.patch_report(source)
+    unfused, plain_report = patching.patch_report(source, fuse_blocks=False)
+    assert title in report and "Not fused" not in report and "Fused" not in plain_report
+    fused.block._note_once.cache_clear()
+    with caplog.at_level("INFO", "comfyui_w8a8"):
+        expected, ours, theirs = (models.sample(m, family, steps=1, cfg=2.0) for m in (source, model, unfused))
+    assert "unfused" not in caplog.text
+    assert models.relative_error(ours, expected) < 1.15 * models.relative_error(theirs, expected)
+    assert all(fused.stock_class(module) is type(module) for module in source.model.modules())
