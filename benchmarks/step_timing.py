@@ -1,0 +1,109 @@
+"""Timing the steps of ComfyUI's own Euler sampler, and dividing a step's GPU time among kinds of kernel."""
+
+from __future__ import annotations
+
+import gc
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import comfy.sample
+import torch
+from step_models import Architecture
+from torch import Tensor
+
+Quiet = Callable[[], AbstractContextManager[Any]]  # entered around the timed part, for a GPU that is shared
+_KERNEL_KINDS = {  # the first match counts
+    "attention": re.compile("flash|fmha|sdpa|attention", re.IGNORECASE),
+    "convolution": re.compile("conv(?!rot|ert)|fprop|nchwToNhwc|nhwcToNchw"),
+    "gemm": re.compile("gemm|gemv|matmul|nvjet|cutlass|weight_only", re.IGNORECASE),
+    "quantize": re.compile("quant", re.IGNORECASE),
+    "other": re.compile(""),
+}
+
+
+class Sampled(NamedTuple):
+    first_s: float  # from the call to the end of the first step, loading included
+    step_ms: float  # median of the later steps
+    prediction: Tensor  # the network's output in the first step, up to a factor
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def sample(
+    model: Any, architecture: Architecture, steps: int, after_step: Callable[[int], None] | None = None
+) -> Sampled:
+    """One step that is not counted, then `steps` that are."""
+    generator = torch.Generator().manual_seed(0)
+
+    def text() -> list[Any]:
+        pooled = {"pooled_output": torch.randn(1, architecture.pooled, generator=generator)}
+        return [[torch.randn(1, *architecture.context, generator=generator), pooled if architecture.pooled else {}]]
+
+    noise, positive, negative = torch.randn(architecture.latent, generator=generator), text(), text()
+    marks, predictions = [], []
+
+    def callback(step: int, denoised: Tensor, x: Tensor, total: int) -> None:
+        if step == 0:
+            predictions.append((x - denoised).cpu())
+        marks.append(now())
+        if after_step is not None:
+            after_step(step)
+
+    settings = (noise, steps + 1, architecture.cfg, "euler", "simple", positive, negative, torch.zeros_like(noise))
+    start = now()
+    comfy.sample.sample(model, *settings, callback=callback, disable_pbar=True)
+    return Sampled(marks[0] - start, 1e3 * statistics.median(b - a for a, b in pairwise(marks)), predictions[0])
+
+
+def kernel_times(model: Any, architecture: Architecture) -> Counter[str]:
+    """Microseconds of GPU time in one step, by kernel name."""
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    sample(model, architecture, 1, lambda step: profiler.stop() if step else profiler.start())
+    times: Counter[str] = Counter()
+    for event in profiler.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times[event.name()] += event.duration_ns() // 1000
+    return times
+
+
+def profile_columns(times: Counter[str], step_ms: float) -> dict[str, Any]:
+    """Milliseconds by kind of kernel, and their sum as a share of a step that ran without the profiler."""
+    kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
+    for name, micros in times.items():
+        kinds[next(kind for kind, pattern in _KERNEL_KINDS.items() if pattern.search(name))] += micros / 1e3
+    busy = {"gpu_busy": round(sum(kinds.values()) / step_ms, 3)}
+    return {f"{kind}_ms": round(ms, 1) for kind, ms in kinds.items() if ms} | busy
+
+
+def row(name: str, model: Any, sampled: Sampled, baseline: Sampled) -> dict[str, Any]:
+    error = (sampled.prediction - baseline.prediction).norm() / baseline.prediction.norm()
+    return {
+        "variant": name,
+        "step_ms": round(sampled.step_ms, 1),
+        "speedup": round(baseline.step_ms / sampled.step_ms, 3),
+        "error": round(float(error), 4),
+        "weight_gb": round(model.model_size() / 1e9, 2),
+    }
+
+
+def keep_models_on_gpu() -> torch.device:
+    """As --highvram does."""
+    comfy.model_management.vram_state = comfy.model_management.VRAMState.HIGH_VRAM
+    return comfy.model_management.get_torch_device()
+
+
+def release() -> None:
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    comfy.model_management.soft_empty_cache()

@@ -1,0 +1,117 @@
+"""The contenders in the step benchmarks, by name, and the loop that times them one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import step_models as models
+import step_timing as timing
+import torch
+from step_models import Architecture
+
+# A name is one of these, "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>" and "+compile".
+NODE_OPTIONS: dict[str, dict[str, Any]] = {
+    "w8a8": {},
+    "w8a8_unfused": {"fuse_blocks": False},
+    "w8a8_sparse": {"backend": "sparse"},
+    "w8a8_int4_modulation": {"overrides": "*_mod.lin = int4_weight\n*.modulation.lin = int4_weight"},
+}
+Measure = Callable[[Any, Architecture], tuple[timing.Sampled, dict[str, Any]]]
+
+
+class Contenders:
+    """Builds each variant when it is asked for, and holds the float model and the latest other one."""
+
+    def __init__(self, architecture: Architecture, home: torch.device) -> None:
+        self.architecture, self.home = architecture, home
+        self.float = models.load_float(architecture, home)
+        self.convert_s: dict[str, float] = {}
+        self._layers: dict[str, int] = {}
+        self._held: tuple[str, Any] = "bf16", self.float
+
+    def _base(self, name: str) -> Any:
+        if name == "stock_int8" and not self._layers:
+            self._base("w8a8")
+        if name != self._held[0]:
+            self._held = "bf16", self.float
+            timing.release()
+            self._held = name, self._build(name)
+        return self._held[1]
+
+    def _build(self, name: str) -> Any:
+        if name == "bf16":
+            return self.float
+        if name == "stock_fp8":
+            return models.load_stock_fp8(self.architecture, self.home)
+        if name == "stock_int8":
+            return models.load_stock_int8(self.architecture, self.home, self._layers)
+        start = timing.now()
+        model = models.patched(self.float, **NODE_OPTIONS[name])
+        self.convert_s[name] = timing.now() - start
+        if name == "w8a8":
+            self._layers = models.rotations(model)
+        return model
+
+    def get(self, variant: str) -> Any:
+        base, *extras = variant.split("+")
+        model = self._base(base)
+        for extra in extras:
+            if extra == "compile":
+                model = models.compiled(model)
+            else:
+                model = models.with_lora(model, int(extra.removeprefix("lora")))
+        return model
+
+
+def warm_up(architecture: Architecture, variants: Sequence[str], home: torch.device) -> dict[str, dict[str, float]]:
+    """Compile every kernel on a shallow model of full width. Says what that cost each variant after the others."""
+    shallow = Contenders(architecture.cut(), home)
+    costs = {}
+    for variant in variants:
+        sampled = timing.sample(shallow.get(variant), architecture, 1)
+        costs[variant] = {"first_step_extra_s": round(sampled.first_s - sampled.step_ms / 1e3, 1)}
+        if variant in shallow.convert_s:  # kernels are checked, and so compiled, during the conversion
+            costs[variant]["shallow_convert_s"] = round(shallow.convert_s[variant], 1)
+    return costs
+
+
+def _rows(
+    contenders: Contenders, variants: Sequence[str], measure: Measure, profiled: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    baseline = None
+    for variant in variants:
+        model = contenders.get(variant)
+        sampled, columns = measure(model, contenders.architecture)
+        baseline = baseline or sampled
+        if "+lora" in variant:
+            columns["error"] = None  # the baseline has no LoRA
+        if variant in profiled:
+            times = timing.kernel_times(model, contenders.architecture)
+            columns |= timing.profile_columns(times, sampled.step_ms)
+            columns["kernels_us"] = {name[:80]: micros for name, micros in times.most_common(12)}
+        yield timing.row(variant, model, sampled, baseline) | columns
+        del model
+
+
+@torch.inference_mode()
+def compare(
+    architecture: Architecture,
+    variants: Sequence[str],
+    measure: Measure,
+    profiled: Sequence[str] = (),
+    quiet: timing.Quiet = nullcontext,
+) -> list[dict[str, Any]]:
+    """A row for each variant, all resident on the GPU. Speed-up and error are against the first."""
+    home = timing.keep_models_on_gpu()
+    costs = warm_up(architecture, variants, home)
+    timing.release()
+    with quiet():
+        rows = list(_rows(Contenders(architecture, home), variants, measure, profiled))
+        timing.release()
+    return [row | costs[row["variant"]] for row in rows]
+
+
+def whole_steps(count: int) -> Measure:
+    return lambda model, architecture: (timing.sample(model, architecture, count), {})
