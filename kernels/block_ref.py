@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .epilogue import Epilogue, gemm_dense_ref
 from .prologue import CHUNK_ELEMENTS, PLAIN, SCALE_FLOOR, Prologue, prologue_ref
 
 TILE_FLOOR = 1e-8  # TurboDiffusion's least absmax
@@ -37,14 +38,13 @@ def block_quant_ref(
 
 
 def gemm_block_ref(
-    a: Tensor, a_scale: Tensor, w: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, block: int = 128
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, block: int = 128
 ) -> Tensor:
-    """y[m, n] = bias[n] + sum over blocks b of (a[m, b] . w[n, b]) a_scale[b, m] w_scale[n // block, b].
+    """out[m, n] = epilogue(sum over blocks j of (a[m, j] . b[n, j]) a_scale[j, m] b_scale[n // block, j]).
 
-    a is int8 [M, K] and w int8 [N, K]. A block's dot product stays under 2^24, so float32 holds it exactly.
+    a is int8 [M, K] and b is int8 [N, K]. The sums are made in float64.
     """
-    y = a.new_zeros((a.shape[0], w.shape[0]), dtype=torch.float32)
-    column_scales = w_scale.float().repeat_interleave(block, 0)[: w.shape[0]]
-    for index, (a_part, w_part) in enumerate(zip(a.split(block, 1), w.split(block, 1), strict=True)):
-        y.addcmul_(a_part.float() @ w_part.float().T, a_scale[index, :, None] * column_scales[:, index])
-    return (y if bias is None else y + bias).to(dtype)
+    n, k = b.shape
+    x = a * a_scale.T.double().repeat_interleave(block, 1)[:, :k]
+    w = b * b_scale.double().repeat_interleave(block, 0)[:n].repeat_interleave(block, 1)[:, :k]
+    return gemm_dense_ref(x, a_scale.new_ones(a.shape[0]), w, a_scale.new_ones(1), epilogue, out)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -75,6 +77,13 @@ class Feed:
         if form is None:
             form = quantizer_for(self.x.device)(self.x, self.prologue, rotation, dtype, None)
             self._forms[rotation, dtype] = form
+        return form
+
+    def cached(self, make: Callable[..., tuple[Tensor, Tensor]], *args: object) -> tuple[Tensor, Tensor]:
+        """`make(self, *args)`, computed once: for an engine that has a quantizer of its own."""
+        form = self._forms.get((make, args))
+        if form is None:
+            form = self._forms[make, args] = make(self, *args)
         return form
 
     def dense(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from . import bnb, dense, dequant, int_mm, weight_only
+from . import block, bnb, dense, dequant, fp8, int_mm, weight_only
 from .base import Engine
 
 # Within one backend, the first engine that can run a format gets it.
@@ -10,6 +10,8 @@ ENGINES: tuple[Engine, ...] = (
     weight_only.SPARSE_ENGINE,
     weight_only.ENGINE,
     dense.ENGINE,
+    block.ENGINE,
+    fp8.ENGINE,
     int_mm.ENGINE,
     bnb.ENGINE,
     dequant.ENGINE,
