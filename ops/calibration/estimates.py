@@ -19,7 +19,7 @@ from ..schemes import dequantize, quantize
 from ..weights import WeightFormat
 from .statistics import LayerStats
 
-_PRUNING_NOISE = 0.07  # for each unit of unpredictable input; fitted to the pruned layers of T5 and DINOv2
+_PRUNING_NOISE = 0.04  # for each unit of unpredictable input; a rough fit to the end error of a pruned flan-t5-small
 
 
 def work(stats: LayerStats) -> float:
