@@ -171,7 +171,7 @@ def _launcher(k: int, head: int, act: str | None, norm: str | None, rotation: in
         ACT=ACTIVATIONS[act].code if act else 0,
         NORM=NORMS[norm],
         ROTATION=rotation,
-        LIMIT=CODE_LIMITS.get(dtype, 0.0),
+        LIMIT=int(CODE_LIMITS.get(dtype, 0)),
         num_warps=min(max(block // 1024, 1), 16),
         num_stages=1,
     )
