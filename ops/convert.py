@@ -7,11 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..kernels.prologue import CODE_LIMITS, round_rows
-from ..kernels.rotation import rotate
 from .calibration.hessian import hessian, output_error
 from .calibration.pruning import low_rank, prune
-from .calibration.rounding import round_compensated
+from .calibration.rounding import can_compensate, compensate
 from .calibration.statistics import LayerStats, excerpt
 from .losses import Loss
 from .options import Options
@@ -84,21 +82,10 @@ def _convert(
         result, error = _prune(w, fmt, stats, rank)
         return result, Loss(name, "second order", error)
     nearest = quantize(w, fmt)
-    if nearest.codes.shape != w.shape or nearest.codes.dtype not in CODE_LIMITS:  # packed into fewer bits
+    if not can_compensate(nearest):
         return nearest, None
-    return _round(w, nearest, stats), Loss(name, "compensated")
-
-
-def _round(w: Tensor, nearest: QuantWeight, stats: LayerStats) -> QuantWeight:
-    """Better codes for the same scales, so that the format, the size and the speed do not change."""
-    rotation, dtype = nearest.format.rotation, nearest.codes.dtype
-    steps = decode(replace(nearest, codes=torch.ones_like(w).to(dtype)))
-
-    def snap(values: Tensor, columns: slice) -> Tensor:
-        return round_rows(values, dtype, steps[:, columns])[0].float() * steps[:, columns]
-
-    rounded = round_compensated(rotate(w, rotation), hessian(torch.cat(stats.samples), w.device, rotation), snap)
-    return replace(nearest, codes=round_rows(rounded, dtype, steps)[0])
+    h = hessian(torch.cat(stats.samples), w.device, fmt.rotation)
+    return compensate(w, nearest, h), Loss(name, "compensated")
 
 
 def _prune(w: Tensor, fmt: WeightFormat, stats: LayerStats, rank: int) -> tuple[QuantWeight, float | None]:

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+
+from ...kernels.packing import pack
+from ...kernels.prologue import CODE_LIMITS, round_rows
+from ...kernels.rotation import rotate
+from ..schemes import decode
+from ..weights import QuantWeight
 
 # Columns are rounded a wave at a time. Only the columns of one wave cannot make up for each other, which loses little
 # and takes 256 steps for any width in place of one a column.
@@ -28,3 +35,31 @@ def round_compensated(weight: Tensor, h: Tensor, snap: Callable[[Tensor, slice],
         target = weight[:, wave] + torch.linalg.solve_triangular(u[wave, wave], carried, upper=True, left=False)
         error[:, wave] = weight[:, wave] - snap(target, wave)
     return weight - error
+
+
+def can_compensate(weight: QuantWeight) -> bool:
+    """Whether it is dense, and stands for `step * code + offset`. FP6 and FP5 go through a table."""
+    return not weight.format.sparse and (weight.codes.dtype in CODE_LIMITS or weight.format.scheme == "int4_weight")
+
+
+def compensate(weight: Tensor, nearest: QuantWeight, h: Tensor) -> QuantWeight:
+    """Better codes for the scales of `nearest`, so that format, size and speed stay. H is in the rotated basis."""
+    int4 = nearest.format.scheme == "int4_weight"
+
+    def rounded(values: Tensor, steps: Tensor) -> Tensor:
+        if int4:
+            return (values / steps).round_().clamp_(0, 15).to(torch.uint8)
+        return round_rows(values, nearest.codes.dtype, steps)[0]
+
+    def holding(codes: Tensor) -> QuantWeight:
+        return replace(nearest, codes=pack(codes, 4) if int4 else codes)
+
+    def filled(code: int) -> Tensor:
+        return decode(holding(torch.full_like(weight, code).to(nearest.codes.dtype)))
+
+    offsets = filled(0)
+    steps = filled(1).sub_(offsets)
+    values = rotate(weight, nearest.format.rotation) - offsets
+    del offsets
+    values = round_compensated(values, h, lambda part, wave: rounded(part, steps[:, wave]).float() * steps[:, wave])
+    return holding(rounded(values, steps))

@@ -32,10 +32,12 @@ def _time_and_size(fmt: WeightFormat | None) -> tuple[float, float]:
 
 def _formats(plan: LayerPlan, options: Options) -> list[WeightFormat | None]:
     """What the layer has, then what it may be moved to."""
+    assert plan.format is not None
     if plan.overridden:
         return [plan.format]
-    safer = (plan_format(scheme, plan.out_features, plan.in_features) for scheme in (options.scheme, "int8_weight"))
-    return list(dict.fromkeys((plan.format, *safer, None)))
+    shape = plan.out_features, plan.in_features
+    unpruned = replace(plan_format(options.scheme, *shape), group=plan.format.group)
+    return list(dict.fromkeys((plan.format, unpruned, plan_format("int8_weight", *shape), None)))
 
 
 def _climb(ladders: dict[str, list[_Rung]], allowed: float) -> dict[str, _Rung]:

@@ -4,7 +4,7 @@ from torch import nn
 
 from comfyui_w8a8 import QuantLinear, calibrate, quantize_model
 from comfyui_w8a8.ops.calibration.rounding import round_compensated
-from comfyui_w8a8.ops.schemes import decode
+from comfyui_w8a8.ops.schemes import SCHEMES, decode
 from comfyui_w8a8.ops.sparsity import is_two_four, magnitude_mask
 from support.calibration import Stack, calibrated, inputs, snr
 
@@ -99,11 +99,19 @@ def test_second_order_pruning_and_then_the_correction_each_gain(stats):
     assert report.losses[0].error == pytest.approx(true_error, rel=0.1)
 
 
+@pytest.mark.parametrize("scheme", ["int8_tensor", "int8_weight", "int4_weight"])
+def test_other_schemes_are_pruned_with_the_calibration_too(stats, scheme):
+    plain, _ = converted(scheme=scheme, **SPARSE)
+    better, report = converted(scheme=scheme, calibration=stats, **SPARSE)
+    assert {(layer.scheme, layer.sparse) for layer in report.layers} == {(scheme, True)}
+    assert snr(better, Stack()) > snr(plain, Stack()) + 6
+
+
 def test_the_correction_never_makes_a_layer_larger_than_dense_int8(stats):
     assert converted(calibration=stats, sparse_rank=128, **SPARSE)[1].bytes_after <= converted()[1].bytes_after
 
 
-@pytest.mark.parametrize("scheme", ["int8_convrot", "int8_row", "int8_tensor", "int8_block128", "fp8_dynamic"])
+@pytest.mark.parametrize("scheme", sorted(set(SCHEMES) - {"fp8_static", "fp6_weight", "fp5_weight"}))
 def test_compensated_rounding_changes_only_the_codes_and_gains(stats, scheme):
     nearest, _ = converted(scheme=scheme, backend="dequant")
     compensated, report = converted(scheme=scheme, backend="dequant", calibration=stats)
