@@ -23,14 +23,15 @@ def fits(epilogue: Epilogue, out: Tensor) -> bool:
 
     A float32 output takes a bias and no other term.
     """
-    dtype, bits = out.dtype, 0
-    for tensor in (out, *epilogue):
-        if tensor is not None:
-            if tensor.dtype != dtype or tensor.stride(-1) != 1:
+    dtype, (bias, *terms) = out.dtype, epilogue
+    for matrix in (out, *terms):
+        if matrix is not None:
+            row, column = matrix.stride()
+            if matrix.dtype != dtype or column != 1 or (matrix.data_ptr() | row * dtype.itemsize) & 15:
                 return False
-            bits |= tensor.data_ptr() | (tensor.stride(0) * dtype.itemsize if tensor.dim() == 2 else 0)
-    plain = dtype == torch.float32 and all(term is None for term in epilogue[1:])
-    return (plain or dtype in HALF_NAMES) and not bits & 15
+    if bias is not None and bias.dtype != dtype:
+        return False
+    return dtype in HALF_NAMES or (dtype == torch.float32 and all(term is None for term in terms))
 
 
 def gemm_sparse(

@@ -80,11 +80,7 @@ def compress(matrix: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor
 
 def expand(values: Tensor, meta: Tensor) -> Tensor:
     """The [N, K] matrix that `compress` was given, with 0 wherever nothing was kept."""
-    if meta.dtype != torch.uint8 or values.ndim != 2 or values.shape != (*meta.shape[:-1], meta.shape[-1] * 4):
-        raise ValueError(
-            f"2:4 values {tuple(values.shape)} need uint8 metadata a quarter as wide, "
-            f"not {meta.dtype} {tuple(meta.shape)}"
-        )
+    check_compressed(values, meta)
     matrix = values.new_empty((values.shape[0], values.shape[1] * 2))
     zero = values.new_zeros(())
     for rows in _row_blocks(matrix):
@@ -95,6 +91,17 @@ def expand(values: Tensor, meta: Tensor) -> Tensor:
         matrix[rows, 2::4] = torch.where(first == 2, low, torch.where(second == 2, high, zero))
         matrix[rows, 3::4] = torch.where(second == 3, high, zero)
     return matrix
+
+
+def check_compressed(values: Tensor, meta: Tensor) -> None:
+    """Raise unless the two belong together. Reads no data."""
+    shape = meta.shape
+    if meta.dtype != torch.uint8 or len(shape) != 2 or values.shape != (shape[0], shape[1] * 4):
+        raise ValueError(
+            f"2:4 values {tuple(values.shape)} need uint8 metadata a quarter as wide, not {meta.dtype} {tuple(shape)}"
+        )
+    if meta.device != values.device:
+        raise ValueError(f"2:4 values are on {values.device}, but their metadata is on {meta.device}")
 
 
 def is_valid_meta(meta: Tensor) -> bool:
