@@ -27,6 +27,29 @@ def layout_of(fmt: WeightFormat) -> Layout:
     return Layout(fmt.out_features, fmt.in_features, BITS.get(fmt.scheme, 8), fmt.group, fmt.sparse)
 
 
+def mismatch(weight: QuantWeight) -> str | None:
+    """How tensors from outside differ from what their format needs, or None. Kernels trust them to fit."""
+    layout = layout_of(weight.format)
+    if layout.group not in (GROUP_SIZES.values() if layout.bits in (4, 8) else (0,)):
+        return f"it cannot have groups of {layout.group}"
+    if layout.sparse and (layout.bits in (5, 6) or layout.k % 8):
+        return "it cannot be 2:4"
+    table = (layout.n, layout.groups)
+    per_tensor = layout.bits == 8 and not layout.group and weight.scale.numel() == 1
+    needs = {
+        "codes": (torch.int8 if layout.bits == 8 else torch.uint8, (layout.n, layout.row_bytes)),
+        "scale": (torch.bfloat16 if layout.group else torch.float32, weight.scale.shape if per_tensor else table),
+        "zero": (torch.uint8, table) if layout.bits == 4 and not layout.sparse else None,
+        "meta": (torch.uint8, (layout.n, layout.k // 8)) if layout.sparse else None,
+    }
+    for name, needed in needs.items():
+        tensor = getattr(weight, name)
+        found = None if tensor is None else (tensor.dtype, tuple(tensor.shape))
+        if found != needed:
+            return f"{name} should be {needed or 'absent'}, but is {found or 'absent'}"
+    return None
+
+
 def minifloat_values(bits: int, device: torch.device) -> Tensor:
     """What each code of E3M2 or E2M2 stands for. There are subnormals, and no infinity or NaN."""
     code = torch.arange(1 << bits - 1, device=device)
