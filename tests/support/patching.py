@@ -4,7 +4,9 @@ import collections
 import contextlib
 import functools
 
+import comfy.hooks
 import comfy.model_management
+import comfy.sample
 import comfy.sd
 import torch
 
@@ -35,6 +37,19 @@ def flux(dtype=torch.bfloat16, seed=0):
 
 def sample(model, **settings):
     return models.sample(model, "flux", **settings)
+
+
+def sample_with_hook(model, lora):
+    """The hook is on the positive prompt alone, and drops to a third of its strength halfway."""
+    hooks = comfy.hooks.create_hook_lora(lora, 1.0, 0.0)
+    keyframes = comfy.hooks.HookKeyframeGroup()
+    keyframes.add(comfy.hooks.HookKeyframe(1.0, 0.0))
+    keyframes.add(comfy.hooks.HookKeyframe(0.3, 0.4))
+    hooks.set_keyframes_on_hooks(keyframes)
+    positive = comfy.hooks.set_hooks_for_conditioning(models.conditioning("flux"), hooks)
+    latent = models.latent("flux")["samples"]
+    start, negative = comfy.sample.prepare_noise(latent, 0), models.conditioning("flux", seed=1)
+    return comfy.sample.sample(model, start, 4, 1.5, "euler", "simple", positive, negative, latent, disable_pbar=True)
 
 
 def with_lora(model, lora, strength=1.0):

@@ -1,0 +1,109 @@
+"""W8A8PatchCLIP on text encoders in ComfyUI's own classes."""
+
+import functools
+import types
+
+import comfy.sd
+import comfy.sd1_clip
+import comfy.text_encoders.llama
+import comfy.text_encoders.sa_t5
+import comfy.text_encoders.t5
+import pytest
+import real_models
+import safetensors.torch
+import torch
+
+from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
+from comfyui_w8a8.ops.selfcheck import noise
+from support import models
+from support.patching import gain, kernel_calls, layers
+
+pytestmark = pytest.mark.usefixtures("inference_mode")
+
+PROMPT = "a red fox asleep on a pile of birch logs in a sunlit greenhouse, 35mm photograph, shallow depth of field"
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
+ENCODERS = {
+    "clip": (
+        comfy.clip_model.CLIPTextModel,
+        SMALL | {"hidden_act": "quick_gelu", "max_position_embeddings": 77, "eos_token_id": 49407},
+    ),
+    "llama": (comfy.text_encoders.llama.Llama2, SMALL | {"vocab_size": 49408, "num_key_value_heads": 1}),
+    "qwen": (comfy.text_encoders.llama.Qwen3_06B, SMALL | {"vocab_size": 49408, "num_key_value_heads": 1}),
+}
+
+
+def text_encoder(model_class, config, tokenizer=comfy.sd1_clip.SD1Tokenizer, name=None, **settings):
+    """A CLIP object around one network, whose weights are still to be filled in."""
+    encoder = functools.partial(
+        comfy.sd1_clip.SDClipModel, textmodel_json_config=config, model_class=model_class, **settings
+    )
+    target = types.SimpleNamespace(
+        clip=comfy.sd1_clip.SD1ClipModel, tokenizer=tokenizer, params={"clip_model": encoder, "name": name}
+    )
+    return comfy.sd.CLIP(target, model_options={"dtype": torch.bfloat16, "initial_device": torch.device("cpu")})
+
+
+def random_encoder(kind):
+    clip = text_encoder(*ENCODERS[kind])
+    for seed, parameter in enumerate(clip.cond_stage_model.parameters()):
+        values = noise(*parameter.shape, seed=seed) if parameter.ndim else 0.0
+        parameter.copy_(values / parameter.shape[-1] ** 0.5 if parameter.ndim > 1 else 1 + values / 20)
+    return clip
+
+
+def encode(clip):
+    return clip.encode_from_tokens(clip.tokenize(PROMPT)).float()
+
+
+def patch(clip, **options):
+    return W8A8PatchCLIP.execute(clip, **options).result[0]
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_every_style_of_encoder_runs_on_the_kernels(kind):
+    clip = random_encoder(kind)
+    reference, patched = encode(clip), patch(clip)
+    with kernel_calls() as calls:
+        result = encode(patched)
+    assert len(layers(patched.patcher)) >= 12
+    assert all(calls[name] == 1 for name in layers(patched.patcher))
+    assert 0 < models.relative_error(result, reference) < 0.05
+    assert torch.equal(encode(clip), reference)
+
+
+def test_a_text_encoder_lora_keeps_its_effect():
+    clip = random_encoder("clip")
+    name = "lora_te_text_model_encoder_layers_0_mlp_fc1"
+    lora = {f"{name}.lora_down.weight": noise(4, 256) / 16, f"{name}.lora_up.weight": noise(512, 4, seed=1) / 4}
+
+    def change(encoder):
+        return encode(comfy.sd.load_lora_for_models(None, encoder, lora, 0, 1.0)[1]) - encode(encoder)
+
+    assert gain(change(patch(clip)), change(clip)) == pytest.approx(1, abs=0.03)
+
+
+def test_flan_t5_base_stays_within_a_thousandth_in_cosine():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        weights = hub.hf_hub_download(real_models.T5, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{real_models.T5} cannot be downloaded: {error}")
+    config = {
+        "d_model": 768, "d_kv": 64, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "vocab_size": 32128,
+        "model_type": "t5", "is_gated_act": True, "dense_act_fn": "gelu_pytorch_tanh",
+    }  # fmt: skip
+    tokenizer, tokens = comfy.text_encoders.sa_t5.SAT5Tokenizer, {"end": 1, "pad": 0}
+    clip = text_encoder(
+        comfy.text_encoders.t5.T5,
+        config,
+        tokenizer,
+        "t5base",
+        special_tokens=tokens,
+        enable_attention_masks=True,
+        zero_out_masked=True,
+    )
+    assert clip.load_sd(safetensors.torch.load_file(weights)).missing_keys == []
+    patched = patch(clip)
+    cosine = torch.cosine_similarity(encode(patched).flatten(), encode(clip).flatten(), 0)
+    assert len(layers(patched.patcher)) == 84
+    assert 0.999 <= cosine < 1

@@ -1,0 +1,214 @@
+"""LoRAs of every kind on a quantized model, through ComfyUI's stock loaders."""
+
+import comfy.hooks
+import comfy.model_management
+import comfy.sample
+import comfy.sd
+import pytest
+import torch
+from comfy_extras.nodes_model_merging import ModelMergeSimple
+
+from comfyui_w8a8.nodes.host import applied
+from comfyui_w8a8.nodes.host.merging import baked_weight
+from comfyui_w8a8.ops.schemes import dequantize
+from support import models
+from support.patching import (
+    flux,
+    gain,
+    kernel_calls,
+    layers,
+    patch,
+    replaced,
+    sample,
+    sample_with_hook,
+    vram_budget,
+    with_lora,
+)
+
+pytestmark = pytest.mark.usefixtures("inference_mode")
+
+QKV = "diffusion_model.double_blocks.0.img_attn.qkv"  # [768, 256]
+
+
+def noise(*shape, seed, size=1.0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * size
+
+
+def adapter(kind, size=0.3):
+    """A LoRA file of this kind for QKV, which moves the weight by roughly `size` of its norm."""
+    down, up = noise(4, 256, seed=1, size=1 / 16), noise(768, 4, seed=2, size=size / 2)
+    tensors = {
+        "lora": {"lora_down.weight": down, "lora_up.weight": up},
+        "dora": {"lora_down.weight": down, "lora_up.weight": up, "dora_scale": 1 + noise(768, 1, seed=3, size=size)},
+        "loha": {"hada_w1_a": up, "hada_w1_b": down, "hada_w2_a": noise(768, 4, seed=3, size=8), "hada_w2_b": down},
+        "lokr": {"lokr_w1": noise(24, 16, seed=1, size=size), "lokr_w2": noise(32, 16, seed=2, size=1 / 16)},
+        "oft": {"oft_blocks": noise(48, 16, 16, seed=1, size=size / 10)},
+        "diff": {"diff": noise(768, 256, seed=1, size=size / 16), "diff_b": noise(768, seed=2, size=size)},
+    }[kind]
+    return {f"{QKV}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def response(model, name=QKV):
+    """What one layer of the loaded model does to fixed tokens."""
+    comfy.model_management.load_models_gpu([model])
+    layer = model.get_model_object(name)
+    return layer(noise(256, layer.in_features, seed=9).to(model.load_device, model.model_dtype())).float().cpu()
+
+
+def counting_merges(merges):
+    return replaced(applied, "merge", lambda merge: lambda *args: merges.append(args[2]) or merge(*args))
+
+
+def test_a_lora_before_or_after_the_node_matches_float():
+    model = flux()
+    lora = models.lora(model, strength=0.5)
+    reference = sample(with_lora(model, lora))
+    after, before = sample(with_lora(patch(model), lora)), sample(patch(with_lora(model, lora)))
+    assert torch.equal(after, before)
+    assert models.relative_error(after, reference) < 0.025 < models.relative_error(sample(model), reference) / 4
+
+
+def test_stacked_sliced_and_scaled_loras_sum_to_what_comfyui_would_merge():
+    sliced = {}
+    for seed, part in enumerate(("to_q", "to_v")):
+        name = f"transformer.transformer_blocks.0.attn.{part}"
+        sliced[f"{name}.lora_A.weight"] = noise(3, 256, seed=seed, size=0.1)
+        sliced[f"{name}.lora_B.weight"] = noise(256, 3, seed=seed + 5, size=0.1)
+        sliced[f"{name}.alpha"] = torch.tensor(1.5)
+
+    def stack(model):
+        model = with_lora(with_lora(model, adapter("lora"), -0.7), sliced, 1.3)
+        factors = (noise(768, 2, seed=7), noise(2, 64, seed=8, size=0.1), None, None, None, None)
+        model.add_patches({(f"{QKV}.weight", (1, 128, 64)): comfy.weight_adapter.LoRAAdapter(set(), factors)}, 0.5)
+        return model
+
+    patched = stack(patch(flux(torch.float32)))
+    response(patched)
+    side = patched.get_model_object(QKV).side
+    delta = comfy.lora.calculate_weight(patched.patches[f"{QKV}.weight"], torch.zeros(768, 256), "")
+    assert len(patched.patches[f"{QKV}.weight"]) == 4
+    assert not patched.applied.merged
+    torch.testing.assert_close((side.up @ side.down).cpu(), delta, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr", "diff"])
+def test_a_change_far_below_one_rounding_step_keeps_its_effect(kind):
+    model, lora = flux(torch.float32), adapter(kind, size=0.002)
+    lora.pop(f"{QKV}.diff_b", None)
+    patched = patch(model)
+    true_change = response(with_lora(model, adapter(kind) | {f"{QKV}.diff_b": torch.zeros(768)})) - response(model)
+    change = response(with_lora(patched, lora)) - response(patched)
+    assert gain(change, true_change * 0.002 / 0.3) == pytest.approx(1, abs=0.1 if kind != "lora" else 0.01)
+
+
+def test_changing_or_removing_a_lora_touches_no_weight():
+    patched = patch(flux())
+    lora, plain = models.lora(patched), sample(patched)
+    weights = [layer.weight for layer in layers(patched).values()]
+    loads = []
+    with replaced(type(patched), "load", lambda load: lambda *args, **kwargs: loads.append(1) or load(*args, **kwargs)):
+        strong, weak = sample(with_lora(patched, lora)), sample(with_lora(patched, lora, 0.5))
+        assert torch.equal(sample(patched), plain)
+    assert not loads
+    assert all(layer.weight is weight for layer, weight in zip(layers(patched).values(), weights, strict=True))
+    assert gain(weak - plain, strong - plain) == pytest.approx(0.5, abs=0.1)
+    comfy.model_management.unload_all_models()
+    assert torch.equal(sample(with_lora(patched, lora, 0.5)), weak)
+
+
+@pytest.mark.parametrize("kind", ["dora", "loha", "lokr", "oft", "diff"])
+def test_other_adapters_are_merged_and_can_be_taken_out(kind):
+    model = flux()
+    patched = patch(model)
+    plain, reference = response(patched), response(with_lora(model, adapter(kind)))
+    assert models.relative_error(plain, reference) > 0.1
+    assert models.relative_error(response(with_lora(patched, adapter(kind))), reference) < 0.025
+    assert torch.equal(response(patched), plain)
+
+
+@pytest.mark.parametrize("order", [("lora", "dora"), ("dora", "lora")])
+def test_mixed_adapters_keep_their_order(order):
+    def stack(model):
+        return with_lora(with_lora(model, adapter(order[0], 1.0)), adapter(order[1], 1.0))
+
+    patched = stack(patch(flux()))
+    assert models.relative_error(response(patched), response(stack(flux()))) < 0.025
+    assert (patched.get_model_object(QKV).side is not None) == (order[1] == "lora")
+
+
+def test_an_offloaded_layer_is_merged_once_and_stays_on_the_kernels():
+    patched = with_lora(patch(flux()), adapter("dora"))
+    resident, merges = sample(patched, steps=4), []
+    with vram_budget(0), counting_merges(merges), kernel_calls() as calls:
+        assert torch.equal(sample(patched, steps=4), resident)
+    assert patched.loaded_size() < patched.model_size() / 10
+    assert merges == [f"{QKV}.weight"]
+    assert calls[QKV] == 4
+
+
+def test_a_lora_that_resizes_or_ruins_a_layer_names_it():
+    patched = patch(flux())
+    plain = sample(patched)
+    wider = {f"{QKV}.lora_down.weight": noise(4, 320, seed=1), f"{QKV}.reshape_weight": torch.tensor([768, 320])}
+    with pytest.raises(ValueError, match=f"resizes {QKV}.*exclude"):
+        sample(with_lora(patched, adapter("lora") | wider))
+    with pytest.raises(ValueError, match=f"{QKV}.*NaN"):
+        sample(with_lora(patched, adapter("diff", size=float("nan"))))
+    assert torch.equal(sample(patched), plain)
+
+
+@pytest.mark.parametrize("quantized", ["first", "second", "both"])
+def test_model_merges(quantized):
+    def merged(a, b):
+        result = ModelMergeSimple().merge(a, b, 0.7)[0]
+        return response(result)
+
+    first, second = flux(), with_lora(flux(seed=1), adapter("dora"))
+    reference = merged(first, second)
+    if quantized != "second":
+        first = patch(first)
+    if quantized != "first":
+        second = patch(second)
+        response(second)  # its DoRA is in its weights now, and must not be counted twice
+    assert models.relative_error(merged(first, second), reference) < 0.025
+
+
+def test_baking_gives_the_same_weight_loaded_or_not():
+    patched = patch(flux())
+    stored = patched.get_model_object(QKV).quant.codes.clone()
+    styled = with_lora(with_lora(patched, adapter("dora")), adapter("lora"))
+    before = baked_weight(styled, QKV)
+    response(styled)
+    assert torch.equal(baked_weight(styled, QKV).codes, before.codes)
+    assert torch.equal(baked_weight(patched, QKV).codes.cpu(), stored)
+    with_side = styled.get_model_object(QKV).weight.dequantize()
+    assert models.relative_error(dequantize(before).cpu(), with_side.cpu()) < 0.025
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora"])
+def test_scheduled_hooks_match_float_and_leave_nothing_behind(kind):
+    model = with_lora(flux(), models.lora(flux()))
+    patched, hook, merges = patch(model), adapter(kind, 1.5), []
+    plain = sample(patched, steps=4, cfg=1.5)
+    true_change = sample_with_hook(model, hook) - sample(model, steps=4, cfg=1.5)
+    with counting_merges(merges):
+        change = sample_with_hook(patched, hook) - plain
+    assert gain(change, true_change) == pytest.approx(1, abs=0.1)
+    assert len(merges) == (2 if kind == "dora" else 0)
+    assert torch.equal(sample(patched, steps=4, cfg=1.5), plain)
+
+
+@pytest.mark.parametrize("family", ["flux", "minimax"])
+def test_bypass_loras_work_before_and_after_the_node(family):
+    def bypass(model):
+        return comfy.sd.load_bypass_lora_for_models(model, None, lora, 1.0, 0)[0]
+
+    model = models.load(family)
+    lora, patched = models.lora(model, strength=0.5), patch(model)
+    plain, reference = models.sample(patched, family), models.sample(with_lora(model, lora), family)
+    loaded = bypass(model)
+    models.sample(loaded, family)
+    for candidate in (bypass(patched), patch(loaded)):
+        assert models.relative_error(models.sample(candidate, family), reference) < 0.03
+    assert models.relative_error(plain, reference) > 0.1
+    assert torch.equal(models.sample(patched, family), plain)
