@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.device import card, triton_obstacle
+from ...kernels.epilogue import Epilogue
 from ...kernels.prologue import PLAIN
 from ..feed import Feed, Sink
 from ..schemes.block import BLOCK_SCHEMES, TILED
@@ -13,14 +14,17 @@ from ..weights import LowRank, QuantWeight, WeightFormat
 from .base import Engine
 from .fusing import deliver, epilogue_for
 
+BLOCKS = (64, 128)
+
 
 def _obstacle(fmt: WeightFormat, device: torch.device) -> str | None:
-    if fmt.group not in (64, 128):
+    if fmt.group not in BLOCKS:
         return f"the kernels take blocks of 64 or 128, not {fmt.group}"
     return triton_obstacle(device)
 
 
-def _quantize(feed: Feed, block: int, tiled: bool) -> tuple[Tensor, Tensor]:
+def quantize_input(feed: Feed, block: int, tiled: bool) -> tuple[Tensor, Tensor]:
+    """Int8 codes [M, K] and float32 scales [ceil(K / block), M]."""
     from ...kernels.block_quant import block_quant
 
     prologue = feed.prologue
@@ -29,14 +33,18 @@ def _quantize(feed: Feed, block: int, tiled: bool) -> tuple[Tensor, Tensor]:
     return block_quant(feed.dense(), block, tiled, PLAIN)  # a norm needs whole rows, and this kernel sees tiles
 
 
-def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None) -> Tensor:
+def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, block: int) -> Tensor:
+    """`gemm_block_ref` on the fastest kernel that takes these operands."""
     from ...kernels.gemm_block import block_tile, gemm_block
 
+    return gemm_block(a, a_scale, b, b_scale, epilogue, out, block_tile(card(a.device), block, a.shape[0]))
+
+
+def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None) -> Tensor:
     fmt = weight.format
-    a, a_scale = feed.cached(_quantize, fmt.group, fmt.scheme == TILED)
+    a, a_scale = feed.cached(quantize_input, fmt.group, fmt.scheme == TILED)
     epilogue, out = epilogue_for(feed, fmt.out_features, bias, side, sink)
-    tile = block_tile(card(a.device), fmt.group, feed.tokens)
-    return deliver(gemm_block(a, a_scale, weight.codes, weight.scale.contiguous(), epilogue, out, tile), sink)
+    return deliver(gemm(a, a_scale, weight.codes, weight.scale.contiguous(), epilogue, out, fmt.group), sink)
 
 
 ENGINE = Engine("tc", lambda fmt: fmt.scheme in BLOCK_SCHEMES, _obstacle, run)

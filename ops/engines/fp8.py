@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ...kernels.device import card, triton_obstacle
 from ...kernels.epilogue import HALF_NAMES
-from ...kernels.tuning import choose_tile
 from ..feed import Feed, Sink
 from ..schemes.fp8 import E5M2, FLOAT_INPUT, FP8_SCHEMES
 from ..weights import LowRank, QuantWeight, WeightFormat
+from . import dense
 from .base import Engine, finish
 from .fusing import deliver, epilogue_for
 
@@ -24,17 +24,17 @@ def _obstacle(fmt: WeightFormat, device: torch.device) -> str | None:
         return "there is no kernel for block-scaled FP8 weights"
     if fmt.variant == E5M2:
         return "there is no kernel for E5M2 weights"
-    if device.type == "cuda" and not has_fp8(device):
+    return device_obstacle(device)
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    """Ada and later have E4M3, as do RDNA4 and CDNA4. CDNA3's FP8 has another exponent bias."""
+    if device.type == "cuda" and card(device).sm < 89 and not card(device).arch.startswith(("gfx12", "gfx95")):
         return f"{card(device).name} has no E4M3 tensor cores"
     return triton_obstacle(device)
 
 
-def has_fp8(device: torch.device) -> bool:
-    """Ada and later, RDNA4 and CDNA4. CDNA3's FP8 has another exponent bias."""
-    return card(device).sm >= 89 or card(device).arch.startswith(("gfx12", "gfx95"))
-
-
-def _cublas_fits(a: Tensor, b: Tensor, dtype: torch.dtype, per_tensor: bool) -> bool:
+def cublas_fits(a: Tensor, b: Tensor, dtype: torch.dtype, per_tensor: bool) -> bool:
     if not a.is_cuda or dtype not in HALF_NAMES or (b.shape[0] | b.shape[1] | b.stride(0) | b.data_ptr()) & 15:
         return False
     sm = card(a.device).sm
@@ -61,15 +61,12 @@ def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | No
         static = weight.input_scale.float()
     a, a_scale = feed.fp8(static)
     per_tensor = static is not None and b_scale.numel() == 1
-    if _cublas_fits(a, b, dtype, per_tensor):
+    if cublas_fits(a, b, dtype, per_tensor):
         y = scaled_mm(a, a_scale[0] if per_tensor else a_scale, b, b_scale, bias, dtype)
         return finish(y, feed, side, sink)
 
-    from ...kernels.gemm_dense import gemm_dense
-
     epilogue, out = epilogue_for(feed, fmt.out_features, bias, side, sink)
-    tile = choose_tile(gemm_dense, a.device, feed.tokens)
-    return deliver(gemm_dense(a, a_scale, b, b_scale, epilogue, out, tile), sink)
+    return deliver(dense.gemm(a, a_scale, b, b_scale, epilogue, out), sink)
 
 
 ENGINE = Engine("tc", _accepts, _obstacle, run)

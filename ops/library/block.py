@@ -1,0 +1,70 @@
+"""The block-scaled quantizer and GEMM as ops. They run the kernels on a GPU and the references elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.block_ref import block_quant_ref, gemm_block_ref
+from ...kernels.device import triton_obstacle
+from ...kernels.epilogue import Epilogue
+from ..engines.block import BLOCKS, gemm, quantize_input
+from ..feed import Feed, as_rows
+
+
+def _count_blocks(width: int, block: int) -> int:
+    if block not in BLOCKS:
+        raise ValueError(f"The block size must be 64 or 128, not {block}.")
+    return -(-width // block)
+
+
+@torch.library.custom_op("w8a8::block_quant", mutates_args=())
+def block_quant(
+    x: Tensor, block: int = 128, tiled: bool = False, input_act: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """x [..., K], or [..., 2K] for a gated activation -> int8 codes [M, K] and float32 scales [ceil(K / block), M]."""
+    feed = Feed(x, input_act)
+    _count_blocks(feed.features, block)
+    if triton_obstacle(x.device):
+        return block_quant_ref(feed.x, block, block if tiled else 1, tiled, feed.prologue)
+    return quantize_input(feed, block, tiled)
+
+
+@block_quant.register_fake
+def _(x: Tensor, block: int = 128, tiled: bool = False, input_act: str | None = None) -> tuple[Tensor, Tensor]:
+    feed = Feed(x, input_act)
+    scales = x.new_empty((_count_blocks(feed.features, block), feed.tokens), dtype=torch.float32)
+    return x.new_empty((feed.tokens, feed.features), dtype=torch.int8), scales
+
+
+@torch.library.custom_op("w8a8::gemm_block", mutates_args=())
+def gemm_block(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, block: int = 128
+) -> Tensor:
+    """`block_quant`'s results times int8 b [N, K] with a scale for each square tile, plus bias -> [M, N] in `dtype`."""
+    if a.dtype != torch.int8 or b.dtype != torch.int8 or a.dim() != 2 or b.shape[1:] != a.shape[1:]:
+        raise ValueError(f"gemm_block takes int8 [M, K] and [N, K], not {a.dtype} {a.shape} and {b.dtype} {b.shape}.")
+    (m, k), n = a.shape, b.shape[0]
+    across, down = _count_blocks(k, block), _count_blocks(n, block)
+    for name, tensor, shape in (
+        ("a_scale", a_scale, (across, m)),
+        ("b_scale", b_scale, (down, across)),
+        ("b", b, (n, k)),
+        ("bias", bias, (n,)),
+    ):
+        if tensor is not None and (tensor.shape != shape or tensor.device != a.device):
+            raise ValueError(
+                f"gemm_block takes {name} as {shape} on {a.device}, not {tuple(tensor.shape)} on {tensor.device}."
+            )
+    out = a.new_empty((m, n), dtype=dtype)
+    product = gemm_block_ref if triton_obstacle(a.device) or not out.numel() else gemm
+    a_scale, b_scale = a_scale.float().contiguous(), b_scale.float().contiguous()
+    epilogue = Epilogue(None if bias is None else bias.contiguous())
+    return product(a.contiguous(), a_scale, as_rows(b), b_scale, epilogue, out, block)
+
+
+@gemm_block.register_fake
+def _(a: Tensor, a_scale: Any, b: Tensor, b_scale: Any, bias: Any, dtype: torch.dtype, block: int = 128) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=dtype)
