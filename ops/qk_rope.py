@@ -68,17 +68,21 @@ def _choose(q: Tensor, q_weight: Tensor, k: Tensor | None, rotations: Tensor | N
     return kernel
 
 
-def _is_packed(x: Tensor, weight: Tensor | None, q: Tensor, across_heads: bool) -> bool:
-    """Whether the kernel can take x. It works on bare addresses, so anything else goes to torch, which checks."""
-    batch, tokens, heads, head_dim = x.shape
-    return (
-        weight is not None
-        and weight.shape == (heads * head_dim if across_heads else head_dim,)
-        and weight.is_contiguous()
-        and x.stride()[2:] == (head_dim, 1)
-        and x.device == weight.device == q.device
-        and (x is q or (batch, tokens, head_dim) == (q.shape[0], q.shape[1], q.shape[3]))
-    )
+def _is_packed(x: Tensor, weight: Tensor, across_heads: bool) -> bool:
+    _, _, heads, head_dim = x.shape
+    fits = weight.shape == (heads * head_dim if across_heads else head_dim,) and weight.device == x.device
+    return fits and weight.is_contiguous() and x.stride()[2:] == (head_dim, 1)
+
+
+def _suits_kernel(q: Tensor, q_weight: Tensor, k: Tensor | None, k_weight: Tensor | None, across_heads: bool) -> bool:
+    """The kernel works on bare addresses, so anything unusual goes to torch, which checks."""
+    if k is not None and k_weight is not None:
+        alike = k.shape[:2] == q.shape[:2] and k.shape[3] == q.shape[3] and k.device == q.device
+        if not (alike and k.dtype == q.dtype and k_weight.dtype == q_weight.dtype):
+            return False
+        if not _is_packed(k, k_weight, across_heads):
+            return False
+    return q.numel() > 0 and _is_packed(q, q_weight, across_heads)
 
 
 def qk_rope(
@@ -101,12 +105,12 @@ def qk_rope(
         if rotations.stride()[2:] != (4, 2, 1):
             rotations = rotations.contiguous()
     across = q_weight.numel() != head_dim
-    implementation: _Implementation | None = qk_rope_ref
-    if batch and tokens and _is_packed(q, q_weight, q, across) and (k is None or _is_packed(k, k_weight, q, across)):
+    implementation: _Implementation = qk_rope_ref
+    if _suits_kernel(q, q_weight, k, k_weight, across):
         key = q.device, q.dtype, heads, head_dim, across, None if k is None else k.shape[2], rotations is None
-        if (implementation := _chosen.get(key)) is None:
-            implementation = _chosen[key] = _choose(q, q_weight, k, rotations)
-    assert implementation is not None
+        if key not in _chosen:
+            _chosen[key] = _choose(q, q_weight, k, rotations)
+        implementation = _chosen[key]
     implementation(q, q_weight, float(q_eps), k, k_weight, float(k_eps), rotations)
 
 
