@@ -3,6 +3,7 @@ import torch
 
 from comfyui_w8a8.ops import qk_rope as ops
 from comfyui_w8a8.ops.selfcheck import noise
+from support import targets
 
 kernels = pytest.importorskip("comfyui_w8a8.kernels.qk_rope", reason="needs Triton")
 
@@ -82,3 +83,17 @@ def test_offsets_past_two_to_the_31():
     expected = by_complex_numbers(q, weight, 1e-6, None)
     kernels.qk_rope(q, weight, 1e-6, None, None, 0.0, None)
     torch.testing.assert_close(q, expected.half())
+
+
+def launches(card):
+    def half(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16)
+
+    table = torch.zeros(1, 2, 64, 2, 2)
+    kernels.qk_rope(half(1, 2, 48, 128), half(128), 1e-6, half(1, 2, 12, 128), half(128), 1e-6, table)
+    kernels.qk_rope(half(1, 2, 40, 128), half(5120), 1e-6, None, None, 0.0, table)
+
+
+@pytest.mark.parametrize("arch", targets.TARGETS)
+def test_compiles_for_other_cards(arch):
+    assert len(targets.compile_all(launches, arch)) == 2

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import importlib
 from collections import Counter
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -36,7 +35,7 @@ class _Outcome(NamedTuple):
     refusal: str = ""  # why a family's own fusion was not used
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: Any) -> tuple[Any, ...]:
     """Equal for modules that differ only in the values of their weights."""
     if is_linear(module):
         return type(module), module.in_features, module.out_features
@@ -69,7 +68,7 @@ def _decide(module: nn.Module) -> _Outcome:
 def apply(root: nn.Module) -> list[str]:
     """Fuse what can be fused around the quantized layers of a model, in place. Returns lines for the report."""
     remove(root)
-    outcomes: dict[Hashable, _Outcome] = {}
+    outcomes: dict[tuple[Any, ...], _Outcome] = {}
     seen: set[int] = set()
 
     def visit(module: nn.Module) -> list[_Outcome]:

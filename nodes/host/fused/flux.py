@@ -65,7 +65,7 @@ def double(
     steps.require_tokens(img, txt)
     batch, text, width = txt.shape
     tokens, heads = text + img.shape[1], block.num_heads
-    table = steps.rotation_table(pe, img, tokens, width // heads)
+    table = None if pe is None else steps.rotation_table(pe, img, tokens, width // heads)
     if block.modulation:
         feed = _vector(vec, img)
         img_mod, txt_mod = (project(mod.lin, feed).chunk(6, -1) for mod in (block.img_mod, block.txt_mod))
@@ -93,7 +93,7 @@ def single(
     require(modulation_dims is None, _RANGES)
     steps.require_tokens(x)
     _, tokens, width = x.shape
-    table = steps.rotation_table(pe, x, tokens, width // block.num_heads)
+    table = None if pe is None else steps.rotation_table(pe, x, tokens, width // block.num_heads)
     own = block.modulation
     shift, scale, gate = project(own.lin, _vector(vec, x)).chunk(3, -1) if own else _shared(x, vec)
 

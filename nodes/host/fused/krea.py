@@ -24,7 +24,7 @@ def _gain(norm: Any, x: Tensor) -> Tensor:
 
 def _modulated(x: Tensor, norm: Any, scale: Tensor, shift: Tensor) -> Feed:
     gain = _gain(norm, x)
-    return Feed(x, None, "rms", norm.eps, torch.addcmul(gain, gain, scale), shift)
+    return Feed(x, None, "rms", norm.eps, torch.addcmul(gain, gain, scale), shift.float())
 
 
 def _attention(attn: Any, feed: Feed, table: Tensor | None, mask: Any, options: Any) -> Tensor:
@@ -39,7 +39,7 @@ def forward(block: Any, x: Tensor, vec: Tensor, freqs: Any, mask: Any, transform
     steps.require_tokens(x)
     steps.require_per_item(x, vec)
     attn, mlp = block.attn, block.mlp
-    table = steps.rotation_table(freqs, x, x.shape[1], attn.headdim)
+    table = None if freqs is None else steps.rotation_table(freqs, x, x.shape[1], attn.headdim)
     scale1, shift1, gate1, scale2, shift2, gate2 = block.mod(vec)
     attended = _attention(attn, _modulated(x, block.prenorm, scale1, shift1), table, mask, transformer_options)
     x = project(attn.wo, Feed(attended), Sink(gate1, x))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ....ops.feed import Feed, Sink
 from . import steps
-from .fusion import BATCH, Fusion, Samples, require
+from .fusion import BATCH, Fusion, Samples
 from .steps import modulated, project
 
 
@@ -18,6 +18,24 @@ def _finish_stream(x: Tensor, attended: Tensor, mod: Any, proj: Any, norm: Any, 
     x = project(proj, Feed(attended), Sink(mod[2], x))
     up, _, down = mlp.net
     return steps.mlp(up.proj, "gelu_tanh", down, modulated(x, norm, mod[4], mod[3]), Sink(mod[5], x, x))
+
+
+def _attention(attn: Any, img: Feed, txt: Feed, table: Tensor, text_mask: Any, options: Any) -> Tensor:
+    (batch, text), tokens = txt.lead, table.shape[1]
+    mask = None
+    if text_mask is not None:
+        mask = img.x.new_zeros((batch, 1, tokens))
+        mask[:, 0, :text] = text_mask
+    q, k, v = img.x.new_empty((3, batch, tokens, attn.heads, attn.dim_head))
+
+    def fill(rows: slice, feed: Feed, layers: tuple[Any, ...], q_norm: Any, k_norm: Any) -> None:
+        for layer, out in zip(layers, (q, k, v), strict=True):
+            project(layer, feed, Sink(out=out[:, rows].flatten(2)))
+        steps.norm_and_rotate(q[:, rows], q_norm, k[:, rows], k_norm, table[:, rows])
+
+    fill(slice(text, None), img, (attn.to_q, attn.to_k, attn.to_v), attn.norm_q, attn.norm_k)
+    fill(slice(text), txt, (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), attn.norm_added_q, attn.norm_added_k)
+    return steps.grouped_attention(model.optimized_attention_masked, attn, q, k, v, mask, options)
 
 
 def forward(
@@ -32,37 +50,18 @@ def forward(
     img, txt, attn = hidden_states, encoder_hidden_states, block.attn
     steps.require_tokens(img, txt)
     steps.require_per_item(img, temb[:, None])
-    batch, text, _ = txt.shape
-    tokens = text + img.shape[1]
-    table = steps.rotation_table(image_rotary_emb, img, tokens, attn.dim_head)
-    require(table is not None, "they get no RoPE")
-    mask = None
-    if encoder_hidden_states_mask is not None:
-        mask = img.new_zeros((batch, 1, tokens))
-        mask[:, 0, :text] = encoder_hidden_states_mask
+    text = txt.shape[1]
+    table = steps.rotation_table(image_rotary_emb, img, text + img.shape[1], attn.dim_head)
     vector = Feed(temb, "silu")
     img_mod, txt_mod = (project(mod[1], vector).chunk(6, -1) for mod in (block.img_mod, block.txt_mod))
-
-    qkv = img.new_empty((3, batch, tokens, attn.inner_dim))
-    heads = qkv.unflatten(3, (attn.heads, -1))
-    for feed, layers, q_norm, k_norm, rows in (
-        (
-            modulated(img, block.img_norm1, img_mod[1], img_mod[0]),
-            (attn.to_q, attn.to_k, attn.to_v),
-            *(attn.norm_q, attn.norm_k, slice(text, None)),
-        ),
-        (
-            modulated(txt, block.txt_norm1, txt_mod[1], txt_mod[0]),
-            (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj),
-            *(attn.norm_added_q, attn.norm_added_k, slice(text)),
-        ),
-    ):
-        for layer, out in zip(layers, qkv[:, :, rows], strict=True):
-            project(layer, feed, Sink(out=out))
-        steps.norm_and_rotate(heads[0, :, rows], q_norm, heads[1, :, rows], k_norm, table[:, rows])
-    attended = steps.grouped_attention(model.optimized_attention_masked, attn, *heads, mask, transformer_options)
-    del qkv, heads, out
-
+    attended = _attention(
+        attn,
+        modulated(img, block.img_norm1, img_mod[1], img_mod[0]),
+        modulated(txt, block.txt_norm1, txt_mod[1], txt_mod[0]),
+        table,
+        encoder_hidden_states_mask,
+        transformer_options,
+    )
     img = _finish_stream(img, attended[:, text:], img_mod, attn.to_out[0], block.img_norm2, block.img_mlp)
     txt = _finish_stream(txt, attended[:, :text], txt_mod, attn.to_add_out, block.txt_norm2, block.txt_mlp)
     return txt, img

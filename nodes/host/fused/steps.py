@@ -87,10 +87,8 @@ def require_per_item(x: Tensor, *vectors: Tensor) -> None:
         require(fits and vector.dtype == x.dtype, "their modulation varies from token to token")
 
 
-def rotation_table(table: Any, x: Tensor, tokens: int, head_dim: int, heads_axis: int = 1) -> Tensor | None:
+def rotation_table(table: Any, x: Tensor, tokens: int, head_dim: int, heads_axis: int = 1) -> Tensor:
     """A RoPE table shared by all heads, as [B or 1, tokens, head_dim / 2, 2, 2]."""
-    if table is None:
-        return None
     require(isinstance(table, Tensor) and table.dim() == 6 and table.shape[heads_axis] == 1, "their RoPE is unusual")
     table = table.select(heads_axis, 0)
     fits = table.shape[0] in (1, x.shape[0]) and table.shape[1:] == (tokens, head_dim // 2, 2, 2)

@@ -54,7 +54,6 @@ def forward(
     steps.require_tokens(x, context)
     batch, tokens, width = x.shape
     table = steps.rotation_table(freqs, x, tokens, width // block.num_heads, heads_axis=2)
-    require(table is not None, "they get no RoPE")
     # One row for each frame, or one for the whole clip; a Feed gives each row an equal run of tokens.
     frames = e.shape[1] if e.dim() == 4 else 1
     require(e.shape[0] == batch and tokens % frames == 0 and e.dtype == x.dtype, "their modulation is unusual")
