@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,15 +20,13 @@ MAX_FEATURES = 32768  # what one block's registers hold
 _PARAMS = struct.Struct("<7Q4q2i2f")
 _CODES = {torch.int8: 1, torch.float8_e4m3fn: 2}
 _ROTATIONS = (0, *GROUPS)
-SPANS = 0
-MIN_WARPS = 0
 
 
-def block_shape(k: int) -> tuple[int, int]:
+def block_shape(k: int, norm: str | None) -> tuple[int, int]:
     """Warps in a block and spans of 256 features for each."""
     spans = -(-k // 256)
-    each = min(SPANS or 4, spans)
-    warps = min(-(-spans // each), 32)
+    # Measured on an H100: three spans a warp stream best, and a norm's extra reductions favour fewer warps.
+    warps = min(-(-spans // (5 if norm else 3)), 32)
     return warps, -(-spans // warps)
 
 
@@ -43,27 +42,30 @@ def source(
     shift: torch.dtype | None = None,
     head: int = 0,
 ) -> str:
-    warps, spans = block_shape(k)
+    warps, spans = block_shape(k, norm)
     defines = {
-        **{"IN": HALF_NAMES[dtype], "MOD": HALF_NAMES.get(scale or shift or dtype, "f32")},
-        **{"K": k, "HEAD": head, "WARPS": warps, "SPANS": spans, "ROTATION": rotation},
-        **{"ACT": ACTIVATIONS[act].code if act else 0, "GATED": act is not None and ACTIVATIONS[act].gated},
-        **{"NORM": NORMS[norm], "SCALE": scale is not None, "SHIFT": shift is not None},
-        **{
-            "STATIC_SCALE": static,
-            "CODES": _CODES.get(codes, 0),
-            "BOUNDS": f"__launch_bounds__({32 * warps}, {max(MIN_WARPS // warps, 1)})"
-            if MIN_WARPS
-            else f"__launch_bounds__({32 * warps})",
-        },
+        "IN": HALF_NAMES[dtype],
+        "MOD": HALF_NAMES.get(scale or shift or dtype, "f32"),
+        "K": k,
+        "HEAD": head,
+        "WARPS": warps,
+        "SPANS": spans,
+        "ACT": ACTIVATIONS[act].code if act else 0,
+        "GATED": act is not None and ACTIVATIONS[act].gated,
+        "NORM": NORMS[norm],
+        "SCALE": scale is not None,
+        "SHIFT": shift is not None,
+        "ROTATION": rotation,
+        "STATIC_SCALE": static,
+        "CODES": _CODES.get(codes, 0),
     }
     return nvrtc.source("act_quant.cu", defines=defines)
 
 
 @cache
-def _kernel(device: torch.device, dtype: torch.dtype, k: int, *rest: object) -> Kernel:
-    text = source(dtype, k, *rest)  # type: ignore[arg-type]
-    return Kernel(text, "w8a8_act_quant", device, 32 * block_shape(k)[0], overlap=True)
+def _kernel(device: torch.device, *variant: Any) -> Kernel:
+    _, k, _, _, _, _, norm, *_ = variant
+    return Kernel(source(*variant), "w8a8_act_quant", device, 32 * block_shape(k, norm)[0], overlap=True)
 
 
 def fits(x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None) -> bool:

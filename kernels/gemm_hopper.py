@@ -16,13 +16,14 @@ from .wgmma import wgmma_wrapper
 
 WIDTHS = (256, 224, 192, 160, 128, 64)
 SHARED_BYTES = 227 << 10
+_EPILOGUE_BYTES = 128 * 80 + 4 * 256 * 16 + 128  # staging, operand slots and barriers
 _PARAMS = struct.Struct("<128s128s128s128s6Q3q7i28x")
-EXTRA: dict[str, object] = {"STAGGER": 0}
+EXTRA: dict[str, object] = {"STORE(p,v)": "*(p)=(v)"}
 BAND = 8
 
 
 def source(dtype: torch.dtype, width: int, rank_steps: int) -> str:
-    stages = min((SHARED_BYTES - 128 * 80 - 16 * width - 128) // (128 * (128 + width)), 8)
+    stages = min((SHARED_BYTES - _EPILOGUE_BYTES - 16 * width) // (128 * (128 + width)), 8)
     defines = {"OUT": HALF_NAMES[dtype], "WIDTH": width, "STAGES": stages, "RANK_STEPS": rank_steps}
     prelude = wgmma_wrapper("mma_int8", width, "s8") + wgmma_wrapper("mma_float", width, HALF_NAMES[dtype])
     return nvrtc.source("gemm_hopper.cu", defines={**defines, "SHARED_BYTES": SHARED_BYTES, **EXTRA}, prelude=prelude)

@@ -39,22 +39,15 @@ def _project_codes_kernel(
     tl.store(t + rows[:, None] * rank + ranks[None, :], sums.to(t.dtype.element_ty), inside)
 
 
-CONFIG = None
-
-
 @cache
-def _launcher(device: torch.device, wide: bool, element_bytes: int) -> Launcher:
-    if CONFIG:
-        bm, br, bk, w, s = CONFIG
-        return Launcher(_project_codes_kernel, BLOCK_M=bm, BLOCK_R=br, BLOCK_K=bk, num_warps=w, num_stages=s)
-    roomy = card(device).shared_memory >= 160 << 10
+def _launcher(device: torch.device, ranks: int, element_bytes: int) -> Launcher:
     return Launcher(
         _project_codes_kernel,
         BLOCK_M=64,
-        BLOCK_R=64 if wide else 32,
-        BLOCK_K=(512 if roomy else 256) // element_bytes,
+        BLOCK_R=ranks,
+        BLOCK_K=(512 if ranks == 32 else 256) // element_bytes,
         num_warps=4,
-        num_stages=4 if roomy else 2,
+        num_stages=4 if card(device).shared_memory >= 200 << 10 else 2,
     )
 
 
@@ -62,7 +55,7 @@ def project_codes(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
     """As `project_codes_ref`, for contiguous operands. `down` must be rotated as the codes are."""
     (m, k), rank = a.shape, down.shape[0]
     t = torch.empty(m, rank, dtype=down.dtype, device=a.device)
-    launch = _launcher(a.device, rank > 32, down.element_size())
+    launch = _launcher(a.device, 32 if rank <= 32 else 64 if rank <= 64 else 128, down.element_size())
     programs = -(-m // launch.constants["BLOCK_M"]) * -(-rank // launch.constants["BLOCK_R"])
     launch(a.device, (programs,), a, a_scale, down, t, m, k, rank)
     return t

@@ -132,7 +132,7 @@ DEVICE u32 four_codes(const float* v, float inverse) {
 #define EACH_SPAN _Pragma("unroll") for (int s = 0, column = first; s < SPANS; ++s, column += 256 * WARPS)
 #define EACH_VALUE _Pragma("unroll") for (int i = 0; i < 8; ++i)
 
-extern "C" __global__ void BOUNDS w8a8_act_quant(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS) w8a8_act_quant(const __grid_constant__ Params p) {
     const int token = blockIdx.x, lane = threadIdx.x % 32;
     // Lanes are shuffled within a span so that the digits fall where Mixer wants them.
     const int first = threadIdx.x / 32 * 256 + lane / 8 * 64 + lane % 4 * 16 + lane / 4 % 2 * 8;

@@ -31,7 +31,8 @@ constexpr int CHUNKS = WIDTH / 32;
 constexpr int STAGING_PITCH = 80;  // 64 bytes a row, padded so that stmatrix meets no bank twice
 constexpr int STAGING = STAGES * STAGE_BYTES;
 constexpr int COLUMNS = STAGING + ROWS * STAGING_PITCH;  // scale and bias of each column, once for each warpgroup
-constexpr int FULL = COLUMNS + 2 * WIDTH * 8, EMPTY = FULL + 8 * STAGES;
+constexpr int OPERANDS = COLUMNS + 2 * WIDTH * 8;  // four slots of 16 bytes for each thread
+constexpr int FULL = OPERANDS + 4 * 256 * 16, EMPTY = FULL + 8 * STAGES;
 static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && EMPTY + 8 * STAGES <= SHARED_BYTES, "the tile does not fit");
 
 struct Ring {
@@ -74,8 +75,27 @@ DEVICE void produce(const Params& p, u32 base) {
     for (int i = 0; i < STAGES; ++i, ring.advance()) mbarrier_wait(base + EMPTY + 8 * ring.stage, ring.parity ^ 1);
 }
 
-// Writes 32 columns of a warp's 16 rows, which start at `origin`. Shared memory turns accumulator order into rows.
-DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chunk, int2 origin, u32 staging) {
+// A chunk is 32 columns of a warp's 16 rows. A lane writes 8 columns of two rows, 8 apart, and needs these for them.
+struct Operands { uint4 residual[2], gate[2]; };
+
+// Where this lane's part of a chunk starts, for a warp whose tile starts at `origin`.
+DEVICE int2 lane_origin(int2 origin, int chunk) {
+    return make_int2(origin.x + threadIdx.x % 32 / 4, origin.y + chunk * 32 + threadIdx.x % 4 * 8);
+}
+
+// Calls `take(i, address)` for the ith of the four Operands, if the layer has it.
+template <class Take> DEVICE void each_operand(const Params& p, int2 at, Take take) {
+    const int column = min(at.y, p.n - 8);
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+        const int row = min(at.x + 8 * h, p.m - 1);
+        if (p.residual) take(h, p.residual + row * p.residual_stride + column);
+        if (p.gate) take(2 + h, p.gate + (p.gate_stride ? row / p.tokens_per_gate * p.gate_stride : 0) + column);
+    }
+}
+
+// Shared memory turns accumulator order into rows.
+DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chunk, int2 at, u32 staging, const Operands& with) {
     const int lane = threadIdx.x % 32;
     const u32 mine = staging + lane % 16 * STAGING_PITCH + lane / 16 * 16;
     __syncwarp();
@@ -86,27 +106,14 @@ DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chu
             store_matrices(mine + 32, packed[8 * c + 4], packed[8 * c + 5], packed[8 * c + 6], packed[8 * c + 7]);
         }
     __syncwarp();
-    const int column = origin.y + chunk * 32 + lane % 4 * 8;
-    if (column >= p.n) return;
-    uint4 residual[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-        const int row = origin.x + 8 * h + lane / 4;
-        residual[h] = make_uint4(0, 0, 0, 0);
-        if (p.residual && row < p.m) residual[h] = *(const uint4*)(p.residual + row * p.residual_stride + column);
-    }
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-        const int row = origin.x + 8 * h + lane / 4;
-        if (row >= p.m) break;
         uint4 y = load_shared(staging + (8 * h + lane / 4) * STAGING_PITCH + lane % 4 * 16);
         if (p.gate || p.residual) {
-            uint4 g = make_uint4(OUT::ONES, OUT::ONES, OUT::ONES, OUT::ONES);
-            if (p.gate) g = *(const uint4*)(p.gate + (p.gate_stride ? row / p.tokens_per_gate * p.gate_stride : 0) + column);
-            const uint4 r = residual[h];
+            const uint4 g = with.gate[h], r = with.residual[h];
             y = make_uint4(OUT::fma2(y.x, g.x, r.x), OUT::fma2(y.y, g.y, r.y), OUT::fma2(y.z, g.z, r.z), OUT::fma2(y.w, g.w, r.w));
         }
-        *(uint4*)(p.out + row * p.out_stride + column) = y;
+        if (at.x + 8 * h < p.m && at.y < p.n) STORE((uint4*)(p.out + (at.x + 8 * h) * p.out_stride + at.y), y);
     }
 }
 
@@ -116,18 +123,33 @@ DEVICE void consume(const Params& p, u32 base, int group) {
     u32 sums[WIDTH / 2], packed[WIDTH / 4];
     int2 finished = make_int2(0, 0);
     int written = CHUNKS;  // chunks of the finished tile that have left
+    const int prefetch_at = p.residual ? max(p.k / DEPTH - 6, 0) * DEPTH : -1;  // the residual, into L2
     Ring ring;
     auto release = [&](u32 stage) {
         if (lane == 0 && thread < 64) mbarrier_arrive_at(base + EMPTY + 8 * stage, thread / 32);
     };
-#if STAGGER
-    if (group) { mbarrier_wait(base + FULL, 0); const i64 start = clock64(); while (clock64() - start < STAGGER); }
-#endif
+    // A load from global memory takes longer than a stage's MMAs, so each chunk's operands are sent for a chunk early.
+    const uint4 zeros = make_uint4(0, 0, 0, 0), ones = make_uint4(OUT::ONES, OUT::ONES, OUT::ONES, OUT::ONES);
+    auto slot = [&](int i) { return base + OPERANDS + (i * 256 + threadIdx.x) * 16; };
+    for (int i = 0; i < 4; ++i) store_shared(slot(i), i < 2 ? zeros : ones);
+    auto send_for = [&](int chunk) {
+        each_operand(p, lane_origin(finished, chunk), [&](int i, const u16* from) { copy_async(slot(i), from); });
+    };
+    auto write_next = [&] {
+        Operands with = {};
+        if (p.gate || p.residual) {
+            copy_async_wait();
+            with = {{load_shared(slot(0)), load_shared(slot(1))}, {load_shared(slot(2)), load_shared(slot(3))}};
+        }
+        write_chunk(p, packed, written, lane_origin(finished, written), staging, with);
+        if (++written < CHUNKS) send_for(written);
+    };
 
     for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
         int2 origin = tile_origin(p, index);
         if (origin.x < 0) break;
         origin.x += warp_row;
+        if (written == 0) send_for(0);
 
         // Asked for now, needed after the loop. Indices past the edge are clamped: those results are never written.
         const int pair = min(origin.y + 2 * thread, p.n - 2);
@@ -149,13 +171,13 @@ DEVICE void consume(const Params& p, u32 base, int group) {
             if (k) release(previous);
             previous = ring.stage;
             ring.advance();
-            if (written < CHUNKS) write_chunk(p, packed, written++, finished, staging);
+            if (written < CHUNKS) write_next();
+            if (k == prefetch_at && origin.x + lane % 16 < p.m)
+                for (int column = origin.y + lane / 16 * 64; column < min(origin.y + WIDTH, p.n); column += 128)
+                    prefetch_l2(p.residual + (origin.x + lane % 16) * p.residual_stride + column);
         }
-        while (written < CHUNKS) write_chunk(p, packed, written++, finished, staging);
+        while (written < CHUNKS) write_next();
 
-        if (p.residual && origin.x + lane % 16 < p.m)
-            for (int column = origin.y + lane / 16 * 64; column < min(origin.y + WIDTH, p.n); column += 128)
-                prefetch_l2(p.residual + (origin.x + lane % 16) * p.residual_stride + column);
         named_barrier(1 + group, 128);  // no warp still reads the last tile's columns
         if (2 * thread < WIDTH) {
             const float2 bias = OUT::unpack(biases);
@@ -198,10 +220,19 @@ DEVICE void consume(const Params& p, u32 base, int group) {
         finished = origin;
         written = 0;
     }
-    if (written == 0) {
+
+    // The last tile has no MMAs to hide behind, but the accumulators' registers are free for all its operands at once.
+    if (written) return;
+    Operands with[CHUNKS];
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; ++chunk) write_chunk(p, packed, chunk, finished, staging);
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+        with[chunk] = {{zeros, zeros}, {ones, ones}};
+        each_operand(p, lane_origin(finished, chunk), [&](int i, const u16* from) {
+            (i < 2 ? with[chunk].residual[i % 2] : with[chunk].gate[i % 2]) = *(const uint4*)from;
+        });
     }
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; ++chunk) write_chunk(p, packed, chunk, lane_origin(finished, chunk), staging, with[chunk]);
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) w8a8_gemm_hopper(const __grid_constant__ Params p) {

@@ -52,10 +52,8 @@ def epilogue_for(
         gate = sink.gate_rows(tokens, width)
         if sink.residual is not None:
             residual = _checked("residual", as_rows(sink.residual), tokens, width)
-        if sink.out is not None:
-            rows = residual if sink.out is sink.residual else _checked("output", as_rows(sink.out), tokens, width)
-            if rows is not None and rows.dtype == x.dtype and rows.data_ptr() == sink.out.data_ptr():
-                out = rows
+        if sink.out is not None and sink.out.dtype == x.dtype and _is_rows(sink.out):
+            out = residual if sink.out is sink.residual else _checked("output", as_rows(sink.out), tokens, width)
     if out is None:
         out = torch.empty(tokens, width, dtype=x.dtype, device=x.device)
     return Epilogue(bias, t, up, gate, residual), out
@@ -72,3 +70,12 @@ def _checked(name: str, rows: Tensor, tokens: int, width: int) -> Tensor:
     if rows.shape != (tokens, width):
         raise ValueError(f"The {name} has {tuple(rows.shape)} values, where the layer gives {(tokens, width)}.")
     return rows
+
+
+def _is_rows(x: Tensor) -> bool:
+    """Whether `as_rows` gives a view, so that writing to it writes to `x`."""
+    if x.is_contiguous():
+        return True
+    if x.stride(-1) != 1 or x.dim() > 3:
+        return False
+    return x.dim() < 3 or 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)
