@@ -92,10 +92,14 @@ def measure(server: Server, workflow: Workflow, options: dict[str, str] | None) 
         sizes.append(graph.add("DemoModelSize", model=model)[0])
 
     # Another seed first, so that loading, converting and compiling are not timed, and the sampler is not cached.
-    warm_up = server.run(_with_other_seeds(graph.nodes))
+    other_seeds = _with_other_seeds(graph.nodes)
+    if other_seeds != graph.nodes:
+        server.run(other_seeds)
+    else:
+        print("The workflow has no seed input, so its time includes loading and compiling.")
     result = server.run(graph.nodes)
     for node_id in reports:
-        print(*warm_up.outputs[node_id]["text"], end="\n\n")
+        print(*result.outputs[node_id]["text"], end="\n\n")
     files = [file for node_id in sorted(workflow) for file in result.outputs.get(node_id, {}).get("images", [])]
     pictures = [
         frame.convert("RGB")
@@ -105,7 +109,7 @@ def measure(server: Server, workflow: Workflow, options: dict[str, str] | None) 
     ]
     if not pictures:
         raise WorkflowError("the workflow makes no picture. Add a Save Image or Preview Image node.")
-    weight_bytes = sum(warm_up.outputs[node_id]["bytes"][0] for node_id in sizes)
+    weight_bytes = sum(result.outputs[node_id]["bytes"][0] for node_id in sizes)
     return sheet.Run("Original" if options is None else "W8A8", pictures, weight_bytes, result.seconds)
 
 

@@ -6,6 +6,7 @@ The shipped weights come from the default arguments.
 import argparse
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ CONFIG = dict(
 # fmt: on
 LEARNING_RATE = 4e-3
 WARM_UP_STEPS = 40
+LONGEST_STEP_S = 0.5  # a suspended process must not skip the end of the schedule
 
 
 def build_network(device: torch.device) -> torch.nn.Module:
@@ -64,9 +66,27 @@ def flow_loss(network: torch.nn.Module, clean: torch.Tensor, prompt: torch.Tenso
     # The layout of such plain pictures is settled at high noise, so most of the training goes there.
     t = torch.sigmoid(torch.randn(len(clean), device=clean.device) * 1.5 + 1.0)
     noise = torch.randn_like(clean)
-    with torch.autocast(clean.device.type, torch.bfloat16, enabled=clean.is_cuda):
+    with torch.autocast(clean.device.type, torch.bfloat16, enabled=clean.is_cuda, cache_enabled=False):
         velocity = network(torch.lerp(clean, noise, t.view(-1, 1, 1, 1)), t, prompt[:, None], y=prompt)
     return F.mse_loss(velocity.float(), noise - clean)
+
+
+def graphed(function: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    """`function` as one CUDA graph. A network this small would otherwise spend its time launching kernels."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        result = function()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def train(seconds: float, batch: int, per_subject: int, device: torch.device) -> torch.nn.Module:
@@ -75,26 +95,33 @@ def train(seconds: float, batch: int, per_subject: int, device: torch.device) ->
     prompts = codec.embed(torch.arange(len(latents), device=device) // per_subject)
     network = build_network(device)
     optimizers = build_optimizers(network)
-    start, step = time.monotonic(), 0
-    while (progress := (time.monotonic() - start) / seconds) < 1:
-        step += 1
+
+    def backward() -> torch.Tensor:
         chosen = torch.randint(len(latents), (batch,), device=device)
         loss = flow_loss(network, latents[chosen], prompts[chosen])
         network.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        return loss.detach()
+
+    gradients = graphed(backward) if device.type == "cuda" else backward
+    step, spent = 0, 0.0
+    while spent < seconds:
+        step, start = step + 1, time.monotonic()
+        loss = gradients()
         for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, 1, 1.5 * (1 - progress))
+            optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, 1, 1.5 * (1 - spent / seconds))
             optimizer.step()
-        if step % 100 == 0:
+        if step % 200 == 0:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
+        spent += min(time.monotonic() - start, LONGEST_STEP_S)
     return network
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=70)
-    parser.add_argument("--batch", type=int, default=128)
+    parser.add_argument("--seconds", type=float, default=45)
+    parser.add_argument("--batch", type=int, default=48)
     parser.add_argument("--pictures", type=int, default=4096, help="of each subject")
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("tiny_flux.safetensors"))
     args = parser.parse_args()
