@@ -1,5 +1,6 @@
 """Builds workflows in ComfyUI's API format, against a server's live node definitions."""
 
+import itertools
 from typing import Any
 
 from .server import Workflow
@@ -42,7 +43,7 @@ class Graph:
                 defaults[name] = settings(spec)["default"]
             elif menu := choices(spec):
                 defaults[name] = menu[0]
-        node_id = f"{class_type}#{len(self.nodes)}"
+        node_id = next(key for key in map(str, itertools.count(1)) if key not in self.nodes)
         self.nodes[node_id] = {"class_type": class_type, "inputs": defaults | inputs}
         return [node_id, 0]
 

@@ -1,0 +1,109 @@
+"""ComfyUI's real front end in headless Chromium, driven by mouse and keyboard."""
+
+import contextlib
+import os
+import shutil
+
+CHROMIUM = os.environ.get("W8A8_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+TIMEOUT_MS = 120_000
+
+_SCREEN_POINT = """([id, kind, name]) => {
+    const node = app.graph.getNodeById(id);
+    const slot = (slots) => slots.findIndex((each) => each.name === name);
+    const widget = node.widgets?.find((each) => each.name === name);
+    const point = {
+        input: () => node.getInputPos(slot(node.inputs)),
+        output: () => node.getOutputPos(slot(node.outputs)),
+        widget: () => [node.pos[0] + node.size[0] / 2, node.pos[1] + widget.y + 10],
+        title: () => [node.pos[0] + node.size[0] / 2, node.pos[1] - 15],
+    }[kind]();
+    return app.canvasPosToClientPos(point);
+}"""
+
+
+@contextlib.contextmanager
+def open_editor(server):
+    from playwright.sync_api import sync_playwright
+
+    server.request("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+    with sync_playwright() as playwright:
+        # No name resolves, so the page can reach nothing but the test server.
+        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
+        page = browser.new_page(viewport={"width": 1500, "height": 950}, locale="en-US")
+        page.set_default_timeout(TIMEOUT_MS)
+        editor = Editor(page)
+        page.goto(server.url)
+        editor.wait_until_ready()
+        yield editor
+        browser.close()
+
+
+class Editor:
+    """The canvas has no elements to click, so positions come from the graph."""
+
+    def __init__(self, page):
+        self.page = page
+        self.errors = []
+        page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
+
+    def wait_until_ready(self):
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.page.wait_for_function("!window.app.extensionManager.spinner")
+
+    def restart(self):
+        """Reloads the page with nothing remembered in the browser."""
+        url = self.page.url.partition("#")[0]
+        self.page.goto(f"{url}system_stats")  # the editor writes its drafts as it closes
+        self.page.evaluate("localStorage.clear(); sessionStorage.clear()")
+        self.page.goto(url)
+        self.wait_until_ready()
+
+    def set(self, setting, value):
+        self.page.evaluate("([id, value]) => app.extensionManager.setting.set(id, value)", [setting, value])
+
+    def command(self, name):
+        self.page.evaluate("async (name) => { await app.extensionManager.command.execute(name) }", name)
+
+    def settle(self):
+        """Waits until the canvas has been drawn, which is when widgets get their places."""
+        self.page.evaluate("app.canvas.draw(true, true); new Promise((done) => requestAnimationFrame(done))")
+
+    def node_id(self, node_type):
+        find = "(type) => app.graph.nodes.find((node) => node.type === type)?.id"
+        return self.page.wait_for_function(find, arg=node_type).json_value()
+
+    def point(self, node_type, kind, name=""):
+        self.settle()
+        return self.page.evaluate(_SCREEN_POINT, [self.node_id(node_type), kind, name])
+
+    def load(self, workflow):
+        """Opens an API-format workflow in a new tab."""
+        self.page.evaluate("async (workflow) => { await app.loadApiJson(workflow, 'test') }", workflow)
+        self.settle()
+
+    def add_by_search(self, words, title, x, y):
+        """Double-clicks the empty canvas, searches, and puts the node down there."""
+        self.page.mouse.dblclick(x, y)
+        self.page.get_by_role("combobox", name="Add a node").fill(words)
+        self.page.get_by_role("option", name=title).first.click()
+        self.page.get_by_role("dialog").wait_for(state="hidden")
+        self.page.mouse.move(x, y, steps=4)
+        self.page.mouse.click(x, y)
+
+    def choose(self, node_type, widget, value):
+        self.page.mouse.click(*self.point(node_type, "widget", widget))
+        self.page.get_by_role("menuitem", name=value, exact=True).click()
+
+    def queue(self):
+        self.page.get_by_role("button", name="Run", exact=True).first.click()
+
+    def connect(self, source, output, target, input_name):
+        self.page.mouse.move(*self.point(source, "output", output))
+        self.page.mouse.down()
+        self.page.mouse.move(*self.point(target, "input", input_name), steps=4)
+        self.page.mouse.up()
+
+    def prompt(self):
+        """The workflow as the front end would queue it."""
+        return self.page.evaluate("async () => (await app.graphToPrompt()).output")
