@@ -178,6 +178,7 @@ def test_a_changed_host_is_caught_and_reported(edited_host, old, new, fault):
     [
         ('transformer_options.get("flip")', {"transformer_options": {"flip": True}}),
         ('"flip" in transformer_options.get("patches", {})', {"transformer_options": {"patches": {"flip": []}}}),
+        ('"flip" in transformer_options.copy()', {"transformer_options": {"flip": True}}),
         ("flip", {"flip": True}),
     ],
 )

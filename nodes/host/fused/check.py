@@ -87,6 +87,11 @@ class _Watched(dict[Any, Any]):
         self.asked.add(key)
         return super().__getitem__(key)
 
+    def copy(self) -> _Watched:
+        twin = _Watched(self)
+        twin.asked = self.asked
+        return twin
+
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 

@@ -42,9 +42,10 @@ def affine(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     weight = getattr(norm, "weight", None)
     if weight is None:
         return None, None
-    resident = weight.device == x.device
+    bias = norm.bias
+    resident = weight.device == x.device and (bias is None or bias.device == x.device)
     if resident and weight.dtype == x.dtype and not (norm.weight_function or norm.bias_function):
-        return weight, norm.bias
+        return weight, bias
     weight, bias, loan = comfy.ops.cast_bias_weight(norm, x, offloadable=True)
     if not resident:  # the next layer that is streamed in reuses the buffer
         kept = weight.clone(), None if bias is None else bias.clone()
@@ -73,18 +74,22 @@ def norm_and_rotate(q: Tensor, q_norm: Any, k: Tensor, k_norm: Any, rotations: T
     qk_rope(q, affine(q_norm, q)[0], epsilon(q_norm), k, affine(k_norm, k)[0], epsilon(k_norm), rotations)
 
 
+def _is_like(tensor: Any, x: Tensor) -> bool:
+    plain = type(tensor) is Tensor and tensor.dim() == 3 and not tensor.requires_grad
+    return plain and tensor.dtype == x.dtype and tensor.device == x.device
+
+
 def require_tokens(x: Tensor, *others: Tensor) -> None:
-    """Sequences [B, L, C] that agree in B and dtype."""
+    """Sequences [B, L, C] that agree in B, dtype and device."""
     for tensor in (x, *others):
-        usable = type(tensor) is Tensor and tensor.dim() == 3 and tensor.numel() and not tensor.requires_grad
-        require(usable and tensor.dtype == x.dtype and tensor.shape[0] == x.shape[0], "their inputs are unusual")
+        require(_is_like(tensor, x) and tensor.numel() and tensor.shape[0] == x.shape[0], "their inputs are unusual")
 
 
 def require_per_item(x: Tensor, *vectors: Tensor) -> None:
     """Modulation [B or 1, 1, C] in x's dtype."""
     for vector in vectors:
-        fits = vector.dim() == 3 and vector.shape[1] == 1 and vector.shape[0] in (1, x.shape[0])
-        require(fits and vector.dtype == x.dtype, "their modulation varies from token to token")
+        fits = _is_like(vector, x) and vector.shape[1] == 1 and vector.shape[0] in (1, x.shape[0])
+        require(fits, "their modulation is not one row for each batch item")
 
 
 def rotation_table(table: Any, x: Tensor, tokens: int, head_dim: int, heads_axis: int = 1) -> Tensor:
