@@ -44,6 +44,8 @@ def run(variants: Sequence[str] = VARIANTS, steps: int = 3, quiet: timing.Quiet 
     baselines: dict[str, timing.Sampled] = {}
     with _small_card(comfy.model_management.get_torch_device()):
         contenders = Contenders(FLUX, torch.device("cpu"))
+        for variant in variants:
+            contenders.base(variant.partition("+")[0])
         with quiet():
             for variant in variants:
                 model = contenders.get(variant)

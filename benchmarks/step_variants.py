@@ -22,23 +22,24 @@ Measure = Callable[[Any, Architecture], tuple[timing.Sampled, dict[str, Any]]]
 
 
 class Contenders:
-    """Builds each variant when it is asked for, and holds the float model and the latest other one."""
+    """Builds each variant when it is first asked for. A GPU has room for the float model and one other."""
 
     def __init__(self, architecture: Architecture, home: torch.device) -> None:
         self.architecture, self.home = architecture, home
         self.float = models.load_float(architecture, home)
         self.convert_s: dict[str, float] = {}
         self._layers: dict[str, int] = {}
-        self._held: tuple[str, Any] = "bf16", self.float
+        self._built: dict[str, Any] = {}
 
-    def _base(self, name: str) -> Any:
+    def base(self, name: str) -> Any:
         if name == "stock_int8" and not self._layers:
-            self._base("w8a8")
-        if name != self._held[0]:
-            self._held = "bf16", self.float
-            timing.release()
-            self._held = name, self._build(name)
-        return self._held[1]
+            self.base("w8a8")
+        if name not in self._built:
+            if self.home.type != "cpu":
+                self._built.clear()
+                timing.release()
+            self._built[name] = self._build(name)
+        return self._built[name]
 
     def _build(self, name: str) -> Any:
         if name == "bf16":
@@ -56,7 +57,7 @@ class Contenders:
 
     def get(self, variant: str) -> Any:
         base, *extras = variant.split("+")
-        model = self._base(base)
+        model = self.base(base)
         for extra in extras:
             if extra == "compile":
                 model = models.compiled(model)
