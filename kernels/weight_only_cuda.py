@@ -21,7 +21,7 @@ _PARAMS = struct.Struct("<7Qq5i4x")
 
 def source(dtype: torch.dtype, bits: int, group: int, sparse: bool) -> str:
     defines = {"HALF": HALF_NAMES[dtype], "BITS": bits, "GROUP": group, "SPARSE": sparse, "TILES": TILES}
-    defines |= {"PREFETCH": 0, "FAKE": 0, "MAX_THREADS": 640}
+    defines |= {"PREFETCH": 0, "FAKE": 0, "MAX_THREADS": 512 if sparse else 640}
     return nvrtc.source("weight_only.cu", defines=defines, prelude="constexpr int UNROLL = 1;")
 
 

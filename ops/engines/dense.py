@@ -16,6 +16,7 @@ from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES
 from ..selfcheck import failure, noise, warn_once
 from ..weights import LowRank, QuantWeight
+from . import weight_only
 from .base import Engine
 from .fusing import deliver, epilogue_for
 
@@ -50,6 +51,8 @@ def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilo
 
 
 def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None) -> Tensor:
+    if feed.tokens <= weight_only.FEW_TOKENS:
+        return weight_only.run(feed, weight, bias, side, sink)
     fmt = weight.format
     a, a_scale = feed.int8(fmt.rotation)
     epilogue, out = epilogue_for(feed, fmt.out_features, bias, side, sink, fmt.rotation)

@@ -18,6 +18,7 @@ BITS = {"int8_weight": 8, "int4_weight": 4, "fp6_weight": 6, "fp5_weight": 5}
 # The schemes whose group can be chosen, and the choices as people write them.
 GROUPED = ("int4_weight", "int8_weight")
 GROUP_SIZES = {"32": 32, "64": 64, "128": 128, "256": 256, "channel": 0}
+_SHRUNK = (0.95, 0.9, 0.85)  # narrower INT4 grids to try: they clip a group's extremes, and round the rest more finely
 _MIDDLE = 8  # the zero point of symmetric INT4
 
 
@@ -83,15 +84,28 @@ def _round_integer(w: Tensor, layout: Layout) -> dict[str, Tensor]:
         scale = _stored_scale(torch.maximum(-low, high) / 127, layout)
         codes = (groups / scale).round_().to(torch.int8).flatten(1)[:, : layout.stored]
         return fields | {"codes": codes, "scale": scale[..., 0]}
-    zero: Tensor | int = _MIDDLE
-    if layout.sparse:
-        scale = _stored_scale(torch.maximum(-low / 8, high / 7), layout)
-    else:
-        scale = _stored_scale((high - low) / 15, layout)
-        zero = (-low / scale).round_()
+    codes, scale, zero, error = _int4_grid(groups, low, high, 1.0, layout)
+    for share in _SHRUNK:
+        *other, other_error = _int4_grid(groups, low, high, share, layout)
+        codes, scale, zero = (b.where(other_error < error, a) for a, b in zip((codes, scale, zero), other, strict=True))
+        error = error.minimum(other_error)
+    if not layout.sparse:
         fields["zero"] = zero[..., 0].to(torch.uint8)
-    codes = (groups / scale).round_().add_(zero).clamp_(0, 15).to(torch.uint8).flatten(1)[:, : layout.stored]
-    return fields | {"codes": pack(codes, 4), "scale": scale[..., 0]}
+    return fields | {"codes": pack(codes.flatten(1)[:, : layout.stored], 4), "scale": scale[..., 0]}
+
+
+def _int4_grid(
+    groups: Tensor, low: Tensor, high: Tensor, share: float, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Codes, scales, zero points and errors for sixteen levels that span `share` of each group's range."""
+    full = (torch.maximum(-low / 8, high / 7) if layout.sparse else (high - low) / 15).clamp_min(SCALE_FLOOR)
+    scale = _stored_scale(full * share, layout)
+    zero = torch.full_like(full, _MIDDLE) if layout.sparse else (7.5 - (low + high) / scale / 2).round_().clamp_(0, 15)
+    exact = (groups / scale).add_(zero)
+    codes = exact.round().clamp_(0, 15)
+    # The fourth power spares the largest weights, and gives better models than the square does.
+    error = exact.sub_(codes).square_().square_().sum(2, keepdim=True) * (scale / full) ** 4
+    return codes.to(torch.uint8), scale, zero, error
 
 
 def _in_groups(values: Tensor, layout: Layout) -> Tensor:

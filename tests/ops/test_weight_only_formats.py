@@ -49,11 +49,11 @@ def test_the_small_floats_have_the_standard_values():
         ("int8:64", 8.25, 44),
         ("fp6", 6.03, 25),
         ("fp5", 5.03, 24),
-        ("int4:32", 4.75, 21),
-        ("int4", 4.19, 18.5),
+        ("int4:32", 4.75, 21.5),
+        ("int4", 4.19, 19.2),
         ("int4:256", 4.09, 17.5),
         ("int8_2:4", 5.03, 42),
-        ("int4_2:4", 3.13, 19),
+        ("int4_2:4", 3.13, 20.5),
     ],
 )
 def test_size_and_error(name, bits, decibels):
@@ -71,7 +71,7 @@ def test_zeros_stay_zero_and_odd_rows_stay_close(name):
     result = dequantize(weight)
     assert mismatch(weight) is None
     assert not result[w == 0].any()
-    assert ((result - w).abs().amax(1) <= 0.075 * w.abs().amax(1)).all()
+    assert ((result - w).abs().amax(1) <= 0.16 * w.abs().amax(1)).all()
 
 
 @pytest.mark.parametrize("name", lowbit.MAIN)
