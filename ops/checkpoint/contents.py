@@ -1,0 +1,105 @@
+"""What a model file holds, once its layout has been recognised."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from ..schemes import dequantize
+from ..weights import QuantWeight, WeightFormat
+from .container import Entry
+
+_T = TypeVar("_T")
+
+# Keys beside the network that tell ComfyUI what an SDXL model predicts.
+_SAMPLING_KEYS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
+
+
+class LayerError(ValueError):
+    """What is wrong with one layer. The reader adds the names of the file and the layer."""
+
+
+class Stock(IntEnum):
+    """What ComfyUI's own loader makes of a layer. A file's verdict is the largest of its layers'."""
+
+    OPENS = 0
+    MISREADS = 1
+    REFUSES = 2
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A quantized linear layer. `fields` are those of a `QuantWeight`; the large ones have not been read."""
+
+    layout: str  # the name of the convention that it was stored in
+    format: WeightFormat
+    fields: dict[str, Entry]
+    stock: Stock
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.format.out_features, self.format.in_features
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.fields.values())
+
+    def load(self) -> QuantWeight:
+        return QuantWeight(self.format, **{name: entry.keep() for name, entry in self.fields.items()})
+
+    def decoded(self) -> Entry:
+        """The float32 [N, K] weight."""
+
+        def read() -> torch.Tensor:
+            return dequantize(QuantWeight(self.format, **{name: entry.read() for name, entry in self.fields.items()}))
+
+        return Entry(torch.float32, self.shape, read)
+
+
+@dataclass
+class Checkpoint:
+    """Everything is keyed as in a state dict, so a layer goes by the key of its weight: `blocks.0.q.weight`."""
+
+    path: Path
+    metadata: dict[str, str]
+    tensors: dict[str, Entry] = field(default_factory=dict)  # all that is not part of `layers`
+    layers: dict[str, StoredLayer] = field(default_factory=dict)
+    foreign: dict[str, str] = field(default_factory=dict)  # layers among `tensors` that are ComfyUI's, with the format
+    fixed: dict[str, str] = field(default_factory=dict)  # float weights that must not be quantized, with the reason
+    warnings: list[str] = field(default_factory=list)
+    mended: bool = False  # a tensor had to be reshaped before ComfyUI can use it
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.tensors, *self.layers]
+
+    def matrices(self) -> dict[str, Entry]:
+        """The float weights that may belong to linear layers."""
+        return {
+            key: entry
+            for key, entry in self.tensors.items()
+            if is_weight(key) and len(entry.shape) == 2 and entry.dtype.is_floating_point and key not in self.foreign
+        }
+
+    def under(self, prefix: str) -> Checkpoint:
+        """The part whose keys start with `prefix`, without it."""
+
+        def part(table: dict[str, _T]) -> dict[str, _T]:
+            return {key.removeprefix(prefix): value for key, value in table.items() if key.startswith(prefix)}
+
+        tensors = {key: self.tensors[key] for key in _SAMPLING_KEYS if key in self.tensors} | part(self.tensors)
+        return replace(
+            self, tensors=tensors, layers=part(self.layers), foreign=part(self.foreign), fixed=part(self.fixed)
+        )
+
+
+def is_weight(key: str) -> bool:
+    return key.endswith(".weight")
+
+
+def layer_name(key: str) -> str:
+    return key.removesuffix(".weight")

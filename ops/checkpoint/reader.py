@@ -1,0 +1,163 @@
+"""Sorting a file's tensors into quantized layers and the rest. Only scales and configs are read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, LayerConfig, config_tensor, read_config
+from .container import CheckpointError, Entry, TensorFile, parse_json_object
+from .contents import Checkpoint, LayerError, Stock, is_weight, layer_name
+from .layouts import FP8_FORMATS, INT8_FORMATS, NATIVE_FP8, PART_KEYS, SCALE_KEYS, TURBO_KEYS, read_scale, recognise
+from .names import is_adapter, is_turbo_branch, network_prefix
+from .own import FIELD_KEYS, OWN_FORMAT, recognise_own
+
+# What ComfyUI reads and this pack does not. The loader asks the running ComfyUI instead.
+COMFY_FORMATS = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "w3a8_int8", "w5a8_int8", "w6a8_int8")
+
+_MARKERS = ("scaled_fp8", "scaled_int8")
+_FSDP_WRAPPER = "._checkpoint_wrapped_module."
+_WAN_PATCH = (1, 2, 2)
+_SCALED_FP8_PEAK = 224  # A scale takes the largest code to 448. No trained weight is anywhere near it.
+
+
+def read_checkpoint(file: TensorFile, host_formats: Collection[str] = COMFY_FORMATS) -> Checkpoint:
+    """Layers in one of `host_formats` are passed through. Raises CheckpointError for whatever cannot be decoded."""
+    if not file.entries:
+        raise CheckpointError(file.path, "it holds no tensors")
+    if is_adapter(file.entries):
+        raise CheckpointError(file.path, "this is a LoRA, not a model; apply it to a model with a LoRA loader")
+    return _Reader(file, host_formats).read()
+
+
+class _Reader:
+    def __init__(self, file: TensorFile, host_formats: Collection[str]) -> None:
+        self.host_formats = host_formats
+        self.tensors = {key.replace(_FSDP_WRAPPER, "."): entry for key, entry in file.entries.items()}
+        metadata = {key: value for key, value in file.metadata.items() if key != HEADER_KEY}
+        self.result = Checkpoint(file.path, metadata, self.tensors)
+        self.header = _header_configs(file)
+        self.prefix = network_prefix(self.tensors)
+        markers = [key for key in self.tensors if key.rpartition(".")[2] in _MARKERS]
+        self.markers = {key[: key.rfind(".") + 1]: self.tensors.pop(key) for key in markers}
+        self.owners = {key.rpartition(".")[0] for key in self.tensors if key.endswith((".weight", ".int8_weight"))}
+
+    def read(self) -> Checkpoint:
+        result = self.result
+        try:
+            for name in sorted(self.owners):
+                self._read_layer(name)
+            for key in self.tensors:
+                name, _, word = key.rpartition(".")
+                if word in (*SCALE_KEYS, CONFIG_KEY) and name not in self.owners:
+                    raise LayerError(f"it has a {word} but its weight is missing")
+            if any(layer.fields["codes"].dtype in NATIVE_FP8 for layer in result.layers.values()):
+                for key, entry in result.matrices().items():
+                    name = layer_name(key)
+                    if (
+                        entry.dtype in NATIVE_FP8
+                        and entry.numel
+                        and entry.read().half().abs().max() >= _SCALED_FP8_PEAK
+                    ):
+                        raise LayerError("its weight is scaled FP8 but its scale is missing, so it cannot be decoded")
+        except LayerError as error:
+            raise CheckpointError(result.path, str(error), name) from error
+        self._mend_turbodiffusion()
+        return result
+
+    def _find(self, name: str, words: Collection[str]) -> dict[str, str]:
+        """The keys of the layer's parts. Some writers add or drop a leading `model.` on scales and configs."""
+        strays = [other for other in (f"model.{name}", name.removeprefix("model.")) if other not in self.owners]
+        return {word: key for owner in (*strays, name) for word in words if (key := f"{owner}.{word}") in self.tensors}
+
+    def _take(self, keys: dict[str, str]) -> dict[str, Entry]:
+        return {word: self.tensors.pop(key) for word, key in keys.items()}
+
+    def _read_layer(self, name: str) -> None:
+        key = f"{name}.weight"
+        turbo = key not in self.tensors
+        keys = self._find(name, (*(TURBO_KEYS if turbo else ("weight",)), *PART_KEYS, CONFIG_KEY))
+        moved = any(not part.startswith(f"{name}.") for part in keys.values())
+        spellings = name, name.removeprefix(self.prefix), f"model.diffusion_model.{name}"
+        listed = next((spelling for spelling in spellings if spelling in self.header), name)
+        config = read_config(self.tensors.pop(keys.pop(CONFIG_KEY, ""), None), self.header.get(listed))
+        marker = next((entry for prefix, entry in self.markers.items() if name.startswith(prefix)), None)
+        if config is None and marker is not None and "scale_weight" in keys:
+            config = LayerConfig({FLOAT_INPUT_KEY: True}) if marker.numel == 2 else None
+        weight = self.tensors[keys["int8_weight" if turbo else "weight"]]
+
+        if config is not None and config.format == OWN_FORMAT and not turbo:
+            self.result.layers[key] = recognise_own(self._take(self._find(name, FIELD_KEYS.values())), config)
+        elif config is not None and self._is_comfys(name, config):
+            self.result.foreign[key] = config.format
+            self.tensors[f"{name}.{CONFIG_KEY}"] = Entry.of(config_tensor(config.values))
+        elif not turbo and _is_float(weight, keys, config):
+            self._read_float(keys, marker is not None or (config is not None and bool(config.format)))
+        else:
+            layer = recognise(self._take(keys), config, marker is not None)
+            if layer.stock == Stock.OPENS and (moved or listed not in spellings[:2]):
+                layer = replace(layer, stock=Stock.MISREADS)
+            if isinstance(self.header.get(listed), str):
+                layer = replace(layer, stock=Stock.REFUSES)
+            self.result.layers[key] = layer
+
+    def _is_comfys(self, name: str, config: LayerConfig) -> bool:
+        if config.format in (*INT8_FORMATS, *FP8_FORMATS):
+            return "num_experts" in config.values or f"{name}.pre_quant_scale" in self.tensors
+        if config.format and config.format not in self.host_formats:
+            remedy = "update ComfyUI" if config.format in COMFY_FORMATS else "it needs the tool that wrote it"
+            raise LayerError(f"its format {config.format[:60]!r} is unknown to this pack and to ComfyUI; {remedy}")
+        return bool(config.format)
+
+    def _read_float(self, keys: dict[str, str], scaled: bool) -> None:
+        """A float weight, or an FP8 one that is no matrix. Scaled FP8 files give some of those a scale too."""
+        key = keys.pop("weight")
+        if not any(word in keys for word in SCALE_KEYS):
+            return
+        weight, scale = self.tensors[key], read_scale(self._take(keys))
+        if (scale == 1).all():
+            return
+        if scale.numel() != 1 or not (scaled or weight.dtype in NATIVE_FP8):
+            raise LayerError(
+                f"it has a scale, but its weight is {weight.dtype} {list(weight.shape)}, not a matrix of codes"
+            )
+        self.tensors[key] = Entry(torch.float32, weight.shape, lambda: weight.read().float() * scale.reshape(()))
+
+    def _mend_turbodiffusion(self) -> None:
+        key = f"{self.prefix}patch_embedding.weight"
+        flat = self.tensors.get(key)
+        wan = f"{self.prefix}head.modulation" in self.tensors
+        if wan and flat is not None and len(flat.shape) == 2 and flat.shape[1] % 4 == 0:
+            self.tensors[key] = Entry.of(flat.read().reshape(flat.shape[0], -1, *_WAN_PATCH))
+            self.result.mended = True
+        if branch := [key for key in self.tensors if is_turbo_branch(key)]:
+            self.result.fixed |= dict.fromkeys(filter(is_weight, branch), "unused by ComfyUI")
+            self.result.warnings.append(
+                f"{len(branch)} tensors of TurboDiffusion's sparse-linear attention (proj_l) are unused: ComfyUI runs "
+                "full attention in its place, so results differ from TurboDiffusion's own and attention is no faster."
+            )
+
+
+def _is_float(weight: Entry, keys: dict[str, str], config: LayerConfig | None) -> bool:
+    declared = config.format if config else ""
+    if weight.dtype in NATIVE_FP8:
+        scaled = any(word in keys for word in SCALE_KEYS)
+        return not (scaled or declared) or (scaled and len(weight.shape) != 2)
+    if not weight.dtype.is_floating_point:
+        return weight.dtype.itemsize > 1 and config is None and len(keys) == 1  # a table of indices
+    return config is None or not (declared in INT8_FORMATS or config.rotation)
+
+
+def _header_configs(file: TensorFile) -> dict[str, Any]:
+    if HEADER_KEY not in file.metadata:
+        return {}
+    try:
+        layers = parse_json_object(file.metadata[HEADER_KEY]).get("layers")
+    except ValueError as error:
+        raise CheckpointError(file.path, f"{HEADER_KEY} in its header {error}") from error
+    if not isinstance(layers, dict):
+        raise CheckpointError(file.path, f"{HEADER_KEY} in its header has no table of layers")
+    return layers

@@ -1,0 +1,95 @@
+"""Write a safetensors file a tensor at a time, under its final name only once it is whole."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from .container import DTYPES, MAX_HEADER_BYTES, METADATA_KEY, CheckpointError, raw_bytes
+
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_ALIGNMENT = 8
+_ENTRY_BYTES = 128  # A header entry without its name: type, up to six dimensions and two offsets.
+
+
+def write_tensors(
+    path: Path,
+    tensors: Iterable[tuple[str, torch.Tensor]],
+    possible_names: Iterable[str],
+    metadata: Mapping[str, str],
+    *,
+    overwrite: bool = False,
+) -> int:
+    """Stream `tensors` to `path` and return the file's size.
+
+    The header comes first in the file but is known last, so room is set aside for `possible_names`, which must
+    include every name that `tensors` yields. After any exception `path` is as it was.
+    """
+    _check_free(path, overwrite)
+    room = len(_encode({METADATA_KEY: metadata})) + sum(len(_encode(name)) + _ENTRY_BYTES for name in possible_names)
+    room += -room % _ALIGNMENT
+    if room > MAX_HEADER_BYTES:
+        raise CheckpointError(path, f"the header would need {room:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    partial = path.with_name(f"w8a8-{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with partial.open("xb") as stream:
+            stream.seek(8 + room)
+            entries = _write_data(stream, tensors)
+            header = _encode({METADATA_KEY: metadata, **entries} if metadata else entries)
+            if len(header) > room:
+                raise CheckpointError(path, "the header outgrew the room set aside for it")
+            size = stream.tell()
+            stream.seek(0)
+            stream.write(room.to_bytes(8, "little") + header.ljust(room))
+            stream.flush()
+            os.fsync(stream.fileno())
+        _check_free(path, overwrite)
+        partial.replace(path)
+    except OSError as error:
+        raise CheckpointError(path, f"was not written ({error.strerror or error})") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return size
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if path.is_dir():
+        raise CheckpointError(path, "is a folder; give the name of a file")
+    if path.exists() and not overwrite:
+        raise CheckpointError(path, "already exists and was left alone")
+
+
+def _encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _write_data(stream: BinaryIO, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Any]:
+    base = stream.tell()
+    entries: dict[str, Any] = {}
+
+    def put(name: str, tensor: torch.Tensor) -> None:
+        begin = stream.tell() - base
+        if tensor.numel():
+            stream.write(raw_bytes(tensor))
+        span = [begin, begin + tensor.nbytes]
+        entries[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+
+    # The format allows no padding and readers map tensors in place, so those of an odd size (scalars and configs)
+    # wait until the end, widest type first. Every tensor then starts at a multiple of its element size.
+    odd = []
+    for name, given in tensors:
+        tensor = given.detach().cpu().contiguous()
+        if tensor.nbytes % _ALIGNMENT:
+            odd.append((name, tensor))
+        else:
+            put(name, tensor)
+    for name, tensor in sorted(odd, key=lambda item: -item[1].element_size()):
+        put(name, tensor)
+    return entries
