@@ -6,12 +6,16 @@ from comfy_api.latest import ComfyExtension, io
 
 from .calibrate import W8A8Calibrate
 from .compare import W8A8Compare
+from .loader import W8A8Loader
 from .patch import W8A8Patch
 from .patch_clip import W8A8PatchCLIP
+from .save import W8A8Save
 
 NODES: list[type[io.ComfyNode]] = [
     W8A8Patch,
+    W8A8Loader,
     W8A8PatchCLIP,
+    W8A8Save,
     W8A8Calibrate,
     W8A8Compare,
 ]

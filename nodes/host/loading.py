@@ -1,0 +1,114 @@
+"""Loading a model file straight into quantized layers, so that the float model is never in memory."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import comfy.quant_ops
+import comfy.utils
+import torch
+
+from ...ops.checkpoint.container import CheckpointError, Entry, open_tensor_file
+from ...ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
+from ...ops.checkpoint.names import is_turbo_branch
+from ...ops.checkpoint.reader import read_checkpoint
+from ...ops.checkpoint.sources import Source, explain_kept, keeps_codes, quantized_weight, settle
+from ...ops.options import Options
+from ...ops.policy import LayerPlan, plan_layers
+from ...ops.report import Report
+from .deferred import build, fill, stand_in
+from .layer import QLinear
+from .patcher import adopt
+from .patching import compute_dtype
+from .progress import Progress, conversion_device
+from .renaming import find_network
+from .sources import describe, linears, weight_bytes
+
+
+def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
+    """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
+    network = _open(Path(path))
+    patcher, keys, decoded = build(network)
+    layers = linears(patcher.model)
+    report = Report(warnings=list(network.warnings))
+    if decoded:
+        names = ", ".join(map(layer_name, decoded[:3]))
+        report.notes.append(f"{len(decoded)} quantized tensors are no linear layer's, and were decoded: {names}.")
+    jobs = _plan(network, patcher.model, keys, options, requantize, report)
+
+    converted = (plan for plan, source in jobs if source is not None and not keeps_codes(source, plan, requantize))
+    device, dtype = conversion_device(converted, options), compute_dtype(patcher)
+    progress = Progress(len(jobs))
+    replacements = {}
+    for plan, source in jobs:
+        progress.step()
+        layer = layers[plan.name]
+        if source is None or plan.format is None:
+            if source is not None:
+                weight = source.decoded().read() if isinstance(source, StoredLayer) else source.keep()
+                fill(layer, weight.to(patcher.offload_device), patcher.is_dynamic())
+            report.add_float(plan, weight_bytes(layer))
+            continue
+        quant = quantized_weight(network, source, plan, options, requantize, device, report).to(patcher.offload_device)
+        replacements[layer] = new = QLinear(plan.name, quant, layer.bias, dtype, plan.backend, options.situ)
+        report.add_quantized(new.runner, quant, source.nbytes, patcher.load_device, plan.reason)
+    for name, module in list(patcher.model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            patcher.model.set_submodule(name, replacements[module])
+    report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
+    patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
+    return adopt(patcher, options, report), report
+
+
+def _open(path: Path) -> Checkpoint:
+    file = open_tensor_file(path)
+    # Tensors that are kept as they are come from ComfyUI's mapping, which dynamic VRAM can drop and read again.
+    if not file.pickled and path.suffix.lower() in (".safetensors", ".sft") and not comfy.utils.DISABLE_MMAP:
+        try:
+            file = file.mapped_as(comfy.utils.load_torch_file(str(path)))
+        except Exception as error:  # safetensors has an exception type of its own
+            raise CheckpointError(path, f"ComfyUI cannot open it ({error})") from error
+    checkpoint = read_checkpoint(file, comfy.quant_ops.QUANT_ALGOS)
+    checkpoint.tensors = {key: entry for key, entry in checkpoint.tensors.items() if not is_turbo_branch(key)}
+    return find_network(checkpoint)
+
+
+def _plan(
+    network: Checkpoint,
+    model: torch.nn.Module,
+    keys: dict[torch.nn.Module, str],
+    options: Options,
+    requantize: bool,
+    report: Report,
+) -> list[tuple[LayerPlan, Source | None]]:
+    """Each linear layer's plan and source. The source is None where ComfyUI has loaded the weight itself."""
+    layers = linears(model)
+    infos = [
+        info._replace(obstacle=info.obstacle or _obstacle(network, keys.get(layers[info.name])))
+        for info in describe(model)
+    ]
+    plans, warnings = plan_layers(infos, options)
+    report.warnings += warnings
+    jobs: list[tuple[LayerPlan, Source | None]] = []
+    for info, plan in zip(infos, plans, strict=True):
+        key = keys.get(layers[plan.name])
+        if key is None:
+            jobs.append((plan, None))
+        elif not key:
+            if plan.format is not None:
+                raise CheckpointError(network.path, "its weight is missing; is this one shard of several?", plan.name)
+            report.warn(f"The file has no weight for {plan.name}, which is left at zero.")
+            jobs.append((plan, Entry.of(stand_in((plan.out_features, plan.in_features)).contiguous())))
+        else:
+            source = network.layers.get(key) or network.tensors[key]
+            jobs.append((plan if info.obstacle else settle(source, plan, options, requantize), source))
+    if not requantize:
+        kept = (source for plan, source in jobs if isinstance(source, StoredLayer) and plan.format)
+        explain_kept(kept, options, "Turning on requantize", report)
+    return jobs
+
+
+def _obstacle(network: Checkpoint, key: str | None) -> str:
+    return "ComfyUI rearranges its weight while loading" if key is None else network.fixed.get(key, "")

@@ -1,0 +1,42 @@
+"""The W8A8Save node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..ops.selfcheck import log
+from .host.saving import output_path, save_patcher
+from .options import CATEGORY
+
+
+class W8A8Save(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="W8A8Save",
+            display_name="W8A8 Save Model",
+            category=CATEGORY,
+            description="Saves a quantized model with its LoRAs merged in. Stock ComfyUI opens a dense INT8 file "
+            "without this pack; sparse, block and low-bit files need the W8A8 loader.",
+            search_aliases=["int8", "export model"],
+            is_output_node=True,
+            inputs=[
+                io.Model.Input("model", tooltip="A model from W8A8 Patch Model or W8A8 Load Diffusion Model."),
+                io.String.Input(
+                    "filename_prefix",
+                    default="diffusion_models/W8A8",
+                    tooltip="The start of the file's name, under the output folder. Loaders list the files that are "
+                    "in output/diffusion_models.",
+                ),
+            ],
+            outputs=[],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, filename_prefix: str) -> io.NodeOutput:
+        saved, warnings = save_patcher(model, output_path(filename_prefix))
+        text = "\n".join([*(f"Warning: {warning}" for warning in warnings), str(saved)])
+        log.info("W8A8: %s", text)
+        return io.NodeOutput(ui=ui.PreviewText(text))
