@@ -1,0 +1,1 @@
+"""The `w8a8` command. It needs no ComfyUI."""

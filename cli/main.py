@@ -1,0 +1,40 @@
+"""Quantize, rewrite and examine model files, and check this machine.
+
+Exit status: 0 on success, 1 if the job failed, 2 for a wrong command line, 130 if interrupted.
+"""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from ..ops.checkpoint.container import CheckpointError
+from . import convert, doctor, inspect
+
+# Each has `add_arguments(parser)` and `run(args) -> exit status`. Its docstring is its help.
+COMMANDS = {"convert": convert, "inspect": inspect, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    layout = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(prog="w8a8", description=__doc__, formatter_class=layout)
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, module in COMMANDS.items():
+        text = module.__doc__ or ""
+        summary = text.partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=text, formatter_class=layout))
+    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot encode every file name
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(COMMANDS[args.command].run(args))
+    except argparse.ArgumentError as error:
+        commands.choices[args.command].error(str(error))
+    except CheckpointError as error:
+        print(f"w8a8 {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"\nw8a8 {args.command}: interrupted", file=sys.stderr)
+        return 130
