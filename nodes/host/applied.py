@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...ops.weights import LowRank, QuantWeight
-from .layer import QLinear, layer_at
+from .layer import QLinear
 from .lora import Patch, Patches, same_patches, side_branch, side_bytes, sort_patches
 from .merging import merge
 
@@ -124,12 +124,9 @@ class AppliedPatches:
             self._replace(patcher, key, variant.weight)
 
     def _replace(self, patcher: Any, key: str, weight: QuantWeight) -> None:
-        patcher.release_weight(key)
-        layer = self._layers[key]
-        layer.store(weight.to(layer.quant.codes.device))
+        patcher.replace_weight(key, self._layers[key], weight)
 
     def _layer(self, patcher: Any, key: str) -> QLinear:
-        layer = layer_at(patcher.model, key)
-        assert layer is not None, key
-        self._layers[key] = layer
-        return layer
+        # Remembered, because an object patch may hide the layer by the time that it has to be restored.
+        self._layers[key] = patcher.layer_for(key)
+        return self._layers[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +21,8 @@ def finish_run(model: torch.nn.Module) -> None:
     """Warn of layers that sat out a sampling run in which others worked."""
     tags = [layer.tag for layer in quantized_layers(model).values()]
     idle = [tag for tag in tags if not tag.ran and not tag.decoded]
-    if idle and len(idle) < len(tags):
+    cut_short = sys.exc_info()[0] is not None  # ComfyUI also cleans up after a cancelled or failed run
+    if idle and len(idle) < len(tags) and not cut_short:
         loras = " LoRAs on them had no effect." if any(tag.side is not None for tag in idle) else ""
         warn_once(
             f"{_listed(idle)} never ran during sampling.{loras} That is normal for parts of the model that this "

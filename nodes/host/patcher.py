@@ -15,13 +15,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import comfy.model_management
 import torch
+from comfy.memory_management import vram_aligned_size
 from comfy.patcher_extension import CallbacksMP
 
 from ...ops.options import Options
 from ...ops.report import Report
+from ...ops.weights import QuantWeight
 from . import guard
 from .applied import AppliedPatches
 from .carry_over import carry_over
+from .combined import disband_groups
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, quantized_layers
 from .layout import wrap
@@ -48,11 +51,12 @@ class _Backup(NamedTuple):
 class QuantizedPatcher(_Base):  # type: ignore[misc]
     """A mixin for whichever patcher class the model came with. It takes no arguments and passes on unknown ones."""
 
+    patches: dict[str, Any]
     _hidden: SortedPatches | None = None
 
     @property
     def applied(self) -> AppliedPatches:
-        state: AppliedPatches = vars(self.model).setdefault("w8a8_patches", AppliedPatches())
+        state: AppliedPatches = self.model.__dict__.setdefault("w8a8_patches", AppliedPatches())
         return state
 
     @contextmanager
@@ -60,7 +64,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if self._hidden is not None:
             yield self._hidden
             return
-        complete: dict[str, Any] = self.patches
+        complete = self.patches
         self._hidden = sort_patches(self.model, complete)
         self.patches = self._hidden.host
         try:
@@ -72,7 +76,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def model_size(self) -> int:
         patches = self._hidden or sort_patches(self.model, self.patches)
-        unpruned = (self.applied.stored_weight(key, self._layer(key)) for key in patches.merged)
+        unpruned = (self.applied.stored_weight(key, self.layer_for(key)) for key in patches.merged)
         growth = sum(weight.codes.nbytes - weight.meta.nbytes for weight in unpruned if weight.meta is not None)
         return int(super().model_size() + growth + (0 if self._hidden else self._side_bytes(patches)))
 
@@ -80,9 +84,9 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         return int(super().loaded_size() + self.applied.side_bytes)
 
     def _side_bytes(self, patches: SortedPatches) -> int:
-        return sum(side_bytes(self._layer(key), stack) for key, stack in patches.side.items())
+        return sum(side_bytes(self.layer_for(key), stack) for key, stack in patches.side.items())
 
-    def _layer(self, key: str) -> QLinear:
+    def layer_for(self, key: str) -> QLinear:
         layer = layer_at(self.model, key)
         assert layer is not None, key
         return layer
@@ -162,14 +166,17 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         for tensor in self.applied.pinned.pop(key, ()):
             comfy.model_management.unpin_memory(tensor)
 
-    def release_weight(self, key: str) -> None:
-        """Make ComfyUI drop its pinned and paged-in copies of a weight that is about to be replaced."""
-        if not self.is_dynamic():
+    def replace_weight(self, key: str, layer: Any, weight: QuantWeight) -> None:
+        """Give a layer another weight, and make ComfyUI drop its pinned and paged-in copies of the old one."""
+        if self.is_dynamic():
+            self.unpin_all_weights()
+            self.restore_loaded_backups()
+            layer._v_signature = None
+        else:
             self.unpin_weight(key)
-            return
-        self.unpin_all_weights()
-        self.restore_loaded_backups()
-        self._layer(key)._v_signature = None
+        layer.store(weight.to(layer.quant.codes.device))
+        if hasattr(layer, "_v") and vram_aligned_size([layer.weight, layer.bias]) > layer._v[2]:
+            del layer._v  # a 2:4 weight has become dense; the next load reserves a larger range
 
     # Hook (scheduled) LoRAs.
 
@@ -214,6 +221,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 def adopt(patcher: Any, options: Options, report: Report) -> Any:
     """Finish a patcher whose own, unloaded tree has just been given quantized layers. Returns the one to use."""
     route_input_act()
+    disband_groups(patcher.model)
     if options.fuse_blocks:
         from . import fused  # imports model families, which only a conversion needs
 
@@ -252,7 +260,7 @@ def _after_clone(original: Any, clone: Any) -> None:
 
 def _mix_in(patcher: Any) -> None:
     if not isinstance(patcher, QuantizedPatcher):
-        patcher.__class__ = _mixed(type(patcher))
+        patcher.__class__ = _mixed(patcher.__class__)
 
 
 @cache

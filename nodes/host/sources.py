@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...ops.policy import LayerInfo
 from ...ops.weights import QuantWeight, WeightFormat
+from .combined import is_group
 from .layer import unhooked
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -22,7 +23,7 @@ def linears(root: torch.nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in root.named_modules()
-        if hasattr(module, "in_features") and hasattr(module, "out_features") and hasattr(module, "weight")
+        if all(hasattr(module, part) for part in ("in_features", "out_features", "weight")) and not is_group(module)
     }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import comfy.model_management
 import torch
 
+from .combined import GROUP_STATE, groups, is_group
 from .layer import QLinear
 
 # What ComfyUI's loaders and this pack hang on modules while a model is in use. A new tree starts without it.
@@ -46,10 +47,12 @@ def copy_tree(root: torch.nn.Module, replacements: Mapping[torch.nn.Module, torc
             memo[id(module)] = object.__new__(type(module))
             shells.append(module)
             _share_tensors(module, memo)
-    for module in shells:
+    joined = [group for group in groups(root) if not isinstance(group, torch.nn.Module)]
+    memo.update({id(group): object.__new__(type(group)) for group in joined})
+    for module in (*shells, *joined):
         state = vars(memo[id(module)])
         for name, value in vars(module).items():
-            if name == "current_patcher":
+            if name == "current_patcher" or (is_group(module) and name in GROUP_STATE):
                 state[name] = None
             elif name in _SHARED:
                 state[name] = value

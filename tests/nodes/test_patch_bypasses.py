@@ -1,5 +1,7 @@
 """The ways in which ComfyUI and other nodes go around a layer's `forward`."""
 
+import threading
+
 import comfy.model_management
 import comfy.ops
 import pytest
@@ -81,11 +83,42 @@ def test_a_forward_hook_sees_the_activated_input():
 def test_other_layers_and_unknown_arguments_go_to_comfyui_untouched():
     _patched, layer, x = loaded(patch(flux()), 1024)
     routed = input_act._routed(lambda *args, **kwargs: (args, kwargs))
-    plain, residual = torch.nn.Linear(2, 2), noise(2, 9, 256).to(x)
+    plain = torch.nn.Linear(2, 2)
     for args, kwargs in (((plain, x, "swiglu"), {}), ((layer, x, "rms_norm", x), {}), ((layer, x, "situ"), {"new": 1})):
         assert routed(*args, **kwargs) == (args, kwargs)
-    y = routed(layer, x, "gelu_tanh", residual=residual, residual_scale=residual[0, 0])
-    assert models.relative_error(y, residual + residual[0, 0] * layer(x, "gelu_tanh")) < 0.01
+
+
+@pytest.mark.parametrize("gate_shape", [(256,), (2, 1, 256), (2, 9, 256), (9, 256), (2, 9, 1)])
+@pytest.mark.parametrize("act", [None, "gelu_tanh"])
+def test_a_residual_is_added_as_newer_comfyui_asks(act, gate_shape):
+    _patched, layer, x = loaded(patch(flux()), 1024)
+    residual, gate = noise(2, 9, 256, seed=1).to(x), noise(*gate_shape, seed=2).to(x)
+    y = comfy.ops.linear_input_act(layer, x, act, residual=residual, residual_scale=gate)
+    assert models.relative_error(y, residual + gate * layer(x, act)) < 0.01
+    assert torch.equal(residual, noise(2, 9, 256, seed=1).to(x))
+
+
+class JoinedLayers:
+    """The fields of ComfyUI's `CombinedLinear`, which the versions that the tests run on do not have."""
+
+    def __init__(self, linears):
+        self.linears, self._v, self._v_weight = linears, threading.Lock(), torch.ones(1)
+        for linear in linears:
+            linear._combined_linear = self
+
+
+@pytest.mark.parametrize("excluded", ["", "*.img_attn.qkv", "*.qkv"])
+def test_a_group_of_joined_layers_is_kept_only_if_none_is_quantized(excluded, monkeypatch):
+    monkeypatch.setattr(comfy.ops, "CombinedLinear", JoinedLayers, raising=False)
+    model, path = flux(), "diffusion_model.double_blocks.0"
+    source = model.get_model_object(path)
+    source.joined = JoinedLayers((source.img_attn.qkv, source.txt_attn.qkv))
+    block = patch(model, exclude=excluded).get_model_object(path)
+    assert block.joined.linears == (block.img_attn.qkv, block.txt_attn.qkv)
+    assert (block.joined._v, block.joined._v_weight) == (None, None)
+    expected = block.joined if excluded == "*.qkv" else None
+    assert [getattr(member, "_combined_linear", None) for member in block.joined.linears] == [expected] * 2
+    assert source.img_attn.qkv._combined_linear is source.joined
 
 
 def test_sibling_weights_never_look_alike_to_code_that_would_join_them():

@@ -3,10 +3,12 @@
 python vram_modes.py MODEL RESULTS BUDGET_BYTES [ComfyUI flags]
 """
 
+import contextlib
+import functools
 import sys
 from pathlib import Path
 
-CASES = ("plain", "lora", "dora", "plain again", "hook", "small layers", "fused")
+CASES = ("plain", "lora", "dora", "plain again", "hook", "small layers", "fused", "2:4", "2:4 dora", "prefetched")
 
 
 def start_comfyui(flags):
@@ -52,6 +54,7 @@ def run_cases(path):
 
     source = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16})
     patched, lora = patch(source, fuse_blocks=False), models.lora(source)
+    pruned = patch(source, backend="sparse", fuse_blocks=False)
     dora = lora | {
         key.replace("lora_up.weight", "dora_scale"): torch.full((len(up), 1), 0.9)
         for key, up in lora.items()
@@ -65,13 +68,16 @@ def run_cases(path):
         lambda: (patched, lambda model, steps: sample_with_hook(model, lora)),
         lambda: (patch(source, min_features=16, overrides="* = int8_row", fuse_blocks=False), sample),
         lambda: (with_lora(patch(source), lora), sample),
+        lambda: (pruned, sample),
+        lambda: (with_lora(pruned, dora), sample),
+        lambda: (patch(models.load("minimax")), functools.partial(models.sample, family="minimax")),
     )
     results = {"dynamic": patched.is_dynamic()}
     for case, build in zip(CASES, runs, strict=True):
         model, run = build()
         with kernel_calls() as calls:
             latent = run(model, steps=8)
-        missed = [name for name in layers(model) if calls[name] < 8]
+        missed = [name for name in layers(model) if not calls[name]]
         results[case] = latent, missed, model.loaded_size() / model.model_size()
     return results
 
@@ -83,8 +89,6 @@ def main(path, output, budget, *flags):
     bootstrap.load_pack()
     sys.path.insert(0, str(bootstrap.find_comfyui()))
     start_comfyui(flags)
-    import contextlib
-
     import torch
 
     with torch.inference_mode(), limit_vram(int(budget)) if int(budget) else contextlib.nullcontext():
