@@ -11,7 +11,7 @@ from torch import Tensor
 from .device import card
 from .driver import NO_TENSOR_MAP, Kernel, tensor_map
 from .epilogue import HALF_NAMES, Epilogue
-from .sparse_tiles import SLAB, MmaTile, Variant, WgmmaTile, band, mma_tile, wgmma_tile
+from .sparse_tiles import BLOCK_FEATURES, SLAB, MmaTile, Variant, WgmmaTile, band, best_tile
 
 _PROBLEM = struct.Struct("<6Q3q7i4x")
 _MMA_OPERANDS = struct.Struct("<5Q")
@@ -29,7 +29,9 @@ def fits(epilogue: Epilogue, out: Tensor) -> bool:
             row, column = matrix.stride()
             if matrix.dtype != dtype or column != 1 or (matrix.data_ptr() | row * dtype.itemsize) & 15:
                 return False
-    if bias is not None and bias.dtype != dtype:
+    if (bias is not None and bias.dtype != dtype) or (
+        epilogue.residual is not None and not epilogue.residual.stride(0)
+    ):
         return False
     return dtype in HALF_NAMES or (dtype == torch.float32 and all(term is None for term in terms))
 
@@ -51,22 +53,16 @@ def gemm_sparse(
     """
     _, t, up, gate, residual = epilogue
     device, (m, k), n = x.device, x.shape, values.shape[0]
-    if tile is None:
-        facts = card(device)
-        processors = facts.processors
-        tile = wgmma_tile(m, n, processors) if facts.sm == 90 else mma_tile(m, n, processors, facts.shared_memory)
+    tile = tile or best_tile(card(device), m, n)
     variant = Variant(out.dtype, t is not None, gate is not None or residual is not None)
+    problem = _problem(k, x_scale, w_scale, epilogue, out)
     if isinstance(tile, MmaTile):
-        across = -(-n // 256)
         operands = _MMA_OPERANDS.pack(*map(_address, (x, values, meta, t, up)))
-        problem = _problem(k, x_scale, w_scale, epilogue, out, band(across, 256))
-        _mma_kernel(device, tile, variant)(across * -(-m // tile.tokens), operands + problem)
+        _mma_kernel(device, tile, variant)(tile.count(m, n), operands + problem)
     else:
         kernel, clusters = _wgmma_kernel(device, tile, variant)
-        across, down = tile.counts(m, n)
-        problem = _problem(k, x_scale, w_scale, epilogue, out, band(across, tile.features * tile.cluster[0]))
-        blocks = min(across * down, clusters) * tile.cluster[0] * tile.cluster[1]
-        kernel(blocks, _tensor_maps(x, values, meta, t, up, out, tile) + problem + _WGMMA_PADDING)
+        operands = _tensor_maps(x, values, meta, epilogue, out, tile.tokens)
+        kernel(2 * min(tile.count(m, n), clusters), operands + problem + _WGMMA_PADDING)
     return out
 
 
@@ -78,16 +74,15 @@ def _mma_kernel(device: torch.device, tile: MmaTile, variant: Variant) -> Kernel
 @cache
 def _wgmma_kernel(device: torch.device, tile: WgmmaTile, variant: Variant) -> tuple[Kernel, int]:
     """The kernel, and how many of its clusters the card holds at once."""
-    threads = 128 * (tile.consumers + 1)
-    kernel = Kernel(tile.source(variant), "w8a8_sparse_wgmma", device, threads, tile.shared, overlap=True)
-    return kernel, kernel.resident_clusters(tile.cluster[0] * tile.cluster[1])
+    kernel = Kernel(tile.source(variant), "w8a8_sparse_wgmma", device, 384, tile.shared, overlap=True)
+    return kernel, kernel.resident_clusters(2)
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _problem(k: int, x_scale: Tensor, w_scale: Tensor, epilogue: Epilogue, out: Tensor, band: int) -> bytes:
+def _problem(k: int, x_scale: Tensor, w_scale: Tensor, epilogue: Epilogue, out: Tensor) -> bytes:
     bias, t, _, gate, residual = epilogue
     (m, n), size = out.shape, out.element_size()
     return _PROBLEM.pack(
@@ -96,25 +91,29 @@ def _problem(k: int, x_scale: Tensor, w_scale: Tensor, epilogue: Epilogue, out: 
         0 if gate is None else size * gate.stride(0),
         0 if residual is None else size * residual.stride(0),
         m if gate is None else m // gate.shape[0],
-        *(m, n, k, 0 if t is None else t.shape[1], w_scale.numel() > 1, band),
+        *(m, n, k, 0 if t is None else t.shape[1], w_scale.numel() > 1, band(n)),
     )
 
 
-def _tensor_maps(
-    x: Tensor, values: Tensor, meta: Tensor, t: Tensor | None, up: Tensor | None, out: Tensor, tile: WgmmaTile
-) -> bytes:
-    index, (m, k), n = x.device.index, x.shape, values.shape[0]
-    tokens, slabs = tile.tokens // tile.cluster[0], tile.features // tile.cluster[1] // SLAB
+def _tensor_maps(x: Tensor, values: Tensor, meta: Tensor, epilogue: Epilogue, out: Tensor, tokens: int) -> bytes:
+    """The maps of the Hopper kernel's `Params`. All count in bytes, and swizzle by the width of their box."""
+    index = x.device.index
 
-    def by_slab(matrix: Tensor, row: int, box: int, swizzle: int) -> bytes:
-        sizes, strides = (row, 8, 4, n // SLAB), (4 * row, row, SLAB * row)
-        return tensor_map(index, matrix.data_ptr(), 1, sizes, strides, (box, 8, 4, slabs), swizzle)
+    def by_row(matrix: Tensor | None, width: int, height: int) -> bytes:
+        if matrix is None:
+            return NO_TENSOR_MAP
+        (rows, columns), size = matrix.shape, matrix.element_size()
+        shape = (size * columns, rows), (size * matrix.stride(0),), (width, height)
+        return tensor_map(index, matrix.data_ptr(), 1, *shape, width)
 
-    t_map = up_map = NO_TENSOR_MAP
-    if t is not None and up is not None:
-        row = 2 * t.shape[1]
-        t_map, up_map = tensor_map(index, t.data_ptr(), 1, (row, m), (row,), (64, tokens), 64), by_slab(up, row, 64, 64)
-    x_map = tensor_map(index, x.data_ptr(), 1, (k, m), (k,), (128, tokens))
-    size = out.element_size()
-    out_map = tensor_map(index, out.data_ptr(), 1, (size * n, m), (size * out.stride(0),), (64, 16), 64)
-    return b"".join((x_map, by_slab(values, k // 2, 64, 64), by_slab(meta, k // 8, 16, 0), t_map, up_map, out_map))
+    def by_slab(matrix: Tensor | None, width: int) -> bytes:
+        if matrix is None:
+            return NO_TENSOR_MAP
+        rows, columns = matrix.shape
+        row = columns * matrix.element_size()
+        shape = (row, 8, 4, rows // SLAB), (4 * row, row, SLAB * row), (width, 8, 4, BLOCK_FEATURES // 2 // SLAB)
+        return tensor_map(index, matrix.data_ptr(), 1, *shape, width)
+
+    product = by_row(x, 128, tokens) + by_slab(values, 64) + by_slab(meta, 32)
+    side = by_row(epilogue.t, 64, tokens) + by_slab(epilogue.up, 64)
+    return product + side + by_row(epilogue.residual, 128, 16) + by_row(out, 128, 16)

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from . import nvrtc
+from .device import Card
 from .epilogue import HALF_NAMES
 from .wgmma import wgmma_wrapper
 
-STEP_K = 128
+BLOCK_FEATURES = 256
 SLAB = 32
-_WEIGHT_ROW = STEP_K // 2 + STEP_K // 8  # bytes of values and metadata in a stage
-_HOPPER_SHARED = 227 << 10
-_BARRIER_BYTES = 128
-_CHUNK_BYTES = 16 * SLAB * 2
-_BAND_FEATURES = 3072
+STEP_K = 128
+_BAND = 12  # feature tiles at which a wave of about 128 tiles is square
 
 
 class Variant(NamedTuple):
@@ -51,7 +49,11 @@ class MmaTile:
 
     @property
     def shared(self) -> int:
-        return self.stages * (256 * _WEIGHT_ROW + self.tokens * STEP_K)
+        return self.stages * STEP_K * (BLOCK_FEATURES * 5 // 8 + self.tokens)
+
+    def count(self, m: int, n: int) -> int:
+        """How many tiles cover an [M, N] output."""
+        return -(-n // BLOCK_FEATURES) * -(-m // self.tokens)
 
     def source(self, variant: Variant) -> str:
         own = {"BLOCK_TOKENS": self.tokens, "STAGES": self.stages, "HALF": f'"{variant.half_name}"'}
@@ -60,46 +62,19 @@ class MmaTile:
 
 @dataclass(frozen=True)
 class WgmmaTile:
-    """128 features for each consumer by `tokens` tokens on `wgmma.sp`, in clusters of (features, tokens) tiles."""
+    """256 features by `tokens` tokens on `wgmma.sp`, in clusters of two tiles."""
 
     tokens: int
-    cluster: tuple[int, int] = (1, 2)
-    consumers: int = 2
-    staged: bool = True
-    prefetch: bool = True
-    probe: int = 0
-    watchdog: bool = False
-
-    @property
-    def features(self) -> int:
-        return 128 * self.consumers
+    shared: ClassVar[int] = 227 << 10
 
     def source(self, variant: Variant) -> str:
-        stage = self.features * _WEIGHT_ROW + self.tokens * STEP_K
-        room, chunk = _HOPPER_SHARED - _BARRIER_BYTES, 4 * self.consumers * _CHUNK_BYTES
-        staged = self.staged and variant.dtype in HALF_NAMES
-        stages = min((room - 4 * chunk * staged) // stage, 8)
-        own = {
-            "BLOCK_TOKENS": self.tokens,
-            "CONSUMERS": self.consumers,
-            "STAGES": stages,
-            "CHUNKS": min((room - stages * stage) // chunk, self.tokens // 16) if staged else 0,
-            "CLUSTER_FEATURES": self.cluster[0],
-            "CLUSTER_TOKENS": self.cluster[1],
-            "PREFETCH": self.prefetch,
-            "PROBE": self.probe,
-            **({"WATCHDOG": 1} if self.watchdog else {}),
-        }
+        own = {"BLOCK_TOKENS": self.tokens, "STAGES": 5 if self.tokens <= 192 else 4, "SHARED_BYTES": self.shared}
         prelude = _sparse_wrapper(self.tokens) + wgmma_wrapper("wgmma_half", self.tokens, variant.half_name)
         return nvrtc.source("sparse_slab.cuh", "sparse_wgmma.cu", defines={**variant.defines(), **own}, prelude=prelude)
 
-    @property
-    def shared(self) -> int:
-        return _HOPPER_SHARED
-
-    def counts(self, m: int, n: int) -> tuple[int, int]:
-        """Cluster tiles along the features and along the tokens."""
-        return -(-n // (self.features * self.cluster[0])), -(-m // (self.tokens * self.cluster[1]))
+    def count(self, m: int, n: int) -> int:
+        """How many pairs of tiles cover an [M, N] output."""
+        return -(-n // BLOCK_FEATURES) * -(-m // (2 * self.tokens))
 
 
 def _sparse_wrapper(width: int) -> str:
@@ -115,18 +90,7 @@ DEVICE void wgmma_sparse(u32 (&d)[{count}], u64 a, u64 b, u32 meta, bool add) {{
 }}"""
 
 
-WGMMA_TILES = (WgmmaTile(192), WgmmaTile(160), WgmmaTile(128), WgmmaTile(64))
-
-
-@lru_cache(maxsize=4096)
-def wgmma_tile(m: int, n: int, processors: int) -> WgmmaTile:
-    """The tile that should finish first."""
-
-    def cost(tile: WgmmaTile) -> int:
-        across, down = tile.counts(m, n)
-        return -(-across * down // (processors // 2)) * (tile.tokens + 96)
-
-    return min(WGMMA_TILES, key=cost)
+WGMMA_TILES = tuple(WgmmaTile(tokens) for tokens in (208, 192, 176, 144, 128, 96, 64))
 
 
 def mma_tiles(shared_memory: int) -> tuple[MmaTile, ...]:
@@ -135,16 +99,20 @@ def mma_tiles(shared_memory: int) -> tuple[MmaTile, ...]:
 
 
 @lru_cache(maxsize=4096)
-def mma_tile(m: int, n: int, processors: int, shared_memory: int) -> MmaTile:
-    """The tile that should finish first."""
+def best_tile(card: Card, m: int, n: int) -> MmaTile | WgmmaTile:
+    """The tile that should finish an [M, N] output first."""
+    hopper = card.sm == 90
+    at_once = card.processors // 2 if hopper else card.processors
 
-    def cost(tile: MmaTile) -> int:
-        return -(-(-(-n // 256) * -(-m // tile.tokens)) // processors) * (tile.tokens + 32)
+    def cost(tile: MmaTile | WgmmaTile) -> int:
+        # A narrow tile loads the same weights for less work. On an H100 that costs as much as this many more tokens.
+        return -(-tile.count(m, n) // at_once) * (tile.tokens + 96)
 
-    return min(mma_tiles(shared_memory), key=cost)
+    tiles: tuple[MmaTile | WgmmaTile, ...] = WGMMA_TILES if hopper else mma_tiles(card.shared_memory)
+    return min(tiles, key=cost)
 
 
-def band(feature_tiles: int, tile_features: int) -> int:
-    """Feature tiles to walk together: even bands, of about the width at which a wave of tiles is square."""
-    bands = max(round(feature_tiles * tile_features / _BAND_FEATURES), 1)
-    return -(-feature_tiles // bands)
+def band(n: int) -> int:
+    """How many feature tiles to walk together, so that the bands come out even."""
+    tiles = -(-n // BLOCK_FEATURES)
+    return -(-tiles // max(round(tiles / _BAND), 1))

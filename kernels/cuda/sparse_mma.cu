@@ -11,7 +11,6 @@ struct Params {
 };
 
 constexpr int THREADS = 256;
-constexpr int BLOCK_FEATURES = 256;
 constexpr int WARP_TOKENS = BLOCK_TOKENS / 2;
 
 constexpr int META_OFFSET = BLOCK_FEATURES * VALUE_ROW;
@@ -86,7 +85,7 @@ DEVICE void multiply_stage(Slab<WARP_TOKENS> (&slabs)[2], u32 stage, int row0, i
     const int lane = lane_id();
     Metadata meta[2];
 #pragma unroll
-    for (int s = 0; s < 2; ++s) meta[s].load(stage + META_OFFSET + (row0 + SLAB * s) * META_ROW);
+    for (int s = 0; s < 2; ++s) meta[s].load<META_ROW>(stage + META_OFFSET + (row0 + SLAB * s) * META_ROW);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         u32 a[4][4];
@@ -130,6 +129,29 @@ DEVICE void add_side(Slab<WARP_TOKENS>& slab, const Params& p, int token0, int f
     }
 }
 
+DEVICE void write_slab(Slab<WARP_TOKENS>& slab, const Params& p, int token0, int feature0) {
+    const Problem& o = p.problem;
+    const int column = (feature0 + quad_feature()) * OUT::BYTES;
+    // Loaded before any store, which might be to the same tensor and so would make each load wait its turn.
+    Quad residual[WARP_TOKENS / 4] = {};
+    if (HAS_SINK && o.residual) {
+#pragma unroll
+        for (int i = 0; i < WARP_TOKENS / 4; ++i)
+            if (const int token = token0 + quad_token(i); token < o.tokens)
+                residual[i] = *(const Quad*)(o.residual + token * o.residual_stride + column);
+    }
+    const Gate gate(o, token0, WARP_TOKENS, feature0);
+    finish_slab(
+        slab, Scales<WARP_TOKENS>(o, token0, feature0), [&] { add_side(slab, p, token0, feature0); },
+        [&](Quad(&quads)[4], int chunk) {
+            gate.apply(quads, chunk, [&](int i) { return residual[4 * chunk + i]; });
+#pragma unroll
+            for (int i = 0; i < 4; ++i)
+                if (const int token = token0 + quad_token(4 * chunk + i); token < o.tokens)
+                    *(Quad*)(o.out + token * o.out_stride + column) = quads[i];
+        });
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 1) w8a8_sparse_mma(const __grid_constant__ Params p) {
     extern __shared__ __align__(128) u8 shared[];
     const u32 ring = shared_address(shared);
@@ -162,9 +184,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) w8a8_sparse_mma(const _
     for (int s = 0; s < 2; ++s) {
         const int feature0 = tile.feature * BLOCK_FEATURES + warp_row + SLAB * s;
         if (feature0 >= o.features || token0 >= o.tokens) return;
-        finish_slab(
-            slabs[s], Scales<WARP_TOKENS>(o, token0, feature0), o, token0, feature0,
-            [&] { add_side(slabs[s], p, token0, feature0); },
-            [&](const Quad* quads, int token) { store_chunk(quads, o, token, feature0); });
+        write_slab(slabs[s], p, token0, feature0);
     }
 }

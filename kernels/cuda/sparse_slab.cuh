@@ -13,6 +13,7 @@
 static_assert(HALF_OUT == (OUT::BYTES == 2), "HALF_OUT describes OUT");
 static_assert(HALF_OUT || !(HAS_SIDE || HAS_SINK), "only 16-bit outputs have the fused terms");
 
+constexpr int BLOCK_FEATURES = 256;
 constexpr int SLAB = 32;
 constexpr int STEP_K = 128;  // input features a pipeline stage covers: two instructions deep
 constexpr int VALUE_ROW = STEP_K / 2;
@@ -47,22 +48,23 @@ struct Slab {
 
 DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int quad_feature() { return lane_id() & ~3; }
-DEVICE int token_step(int i) { return 8 * (i >> 1) + (i & 1); }  // from a thread's first token to its i-th
-DEVICE int quad_token(int i) { return 2 * (lane_id() & 3) + token_step(i); }
+DEVICE int quad_token(int i) { return 8 * (i >> 1) + 2 * (lane_id() & 3) + (i & 1); }
 
-// The metadata words of one stage, as word[block][instruction]. `slab` is the shared address of the slab's first row.
+// The metadata words of one step, as word[block][instruction].
 struct Metadata {
     u32 word[2][2];
 
+    // `slab` is the shared address of the step's bytes in the slab's first row; rows are PITCH bytes apart.
+    template <int PITCH>
     __device__ void load(u32 slab) {
         const int lane = lane_id(), odd = lane & 1;
-        const u32 row = slab + ((lane >> 2) + 16 * odd) * META_ROW + 2 * (lane & 2);
+        const u32 row = slab + ((lane >> 2) + 16 * odd) * PITCH + 2 * (lane & 2);
 #pragma unroll
         for (int b = 0; b < 2; ++b) {
             // Rows 16 apart share their banks, so odd lanes read their two words in the other order.
             u32 first, second;
-            asm volatile("ld.shared.b32 %0, [%1];" : "=r"(first) : "r"(row + 8 * b * META_ROW + 8 * odd));
-            asm volatile("ld.shared.b32 %0, [%1];" : "=r"(second) : "r"(row + 8 * b * META_ROW + 8 * (1 - odd)));
+            asm volatile("ld.shared.b32 %0, [%1];" : "=r"(first) : "r"(row + 8 * b * PITCH + 8 * odd));
+            asm volatile("ld.shared.b32 %0, [%1];" : "=r"(second) : "r"(row + 8 * b * PITCH + 8 * (1 - odd)));
             word[b][0] = odd ? second : first;
             word[b][1] = odd ? first : second;
         }
@@ -124,105 +126,64 @@ DEVICE Quad make_quad(u32 a, u32 b, u32 c, u32 d) { return {a, b, c, d}; }
 #endif
 
 #if HAS_SINK
-// Applies `residual + gate * y` chunk by chunk. Each finished chunk frees the registers for two more of the residual.
-template <int TOKENS>
-struct Sink {
-    static constexpr int COUNT = TOKENS / CHUNK_TOKENS;
+// Computes `residual + gate * y` for a slab of `tokens` tokens.
+struct Gate {
     const Problem& o;
-    const int first, column, remaining;  // this thread's first token, its byte in a row, and the rows left from there
-    const char* row;
-    Quad residual[COUNT][4], gate = {OUT::ONES, OUT::ONES};
-    bool one_gate;
+    const int token0, column;
+    const bool uniform;  // whether one row of the gate serves every token, as in all but a batch's few seams
+    const Quad first;
 
-    __device__ Sink(const Problem& o, int token0, int feature0)
+    __device__ Gate(const Problem& o, int token0, int tokens, int feature0)
         : o(o),
-          first(token0 + quad_token(0)),
-          column((feature0 + quad_feature()) * OUT::BYTES),
-          remaining(o.residual ? o.tokens - first : 0),
-          row(o.residual + first * o.residual_stride + column),
-          one_gate(item_of(token0) == item_of(token0 + TOKENS - 1)) {
-        if (o.gate) gate = gate_of(token0);
-        fetch(0);
-    }
+          token0(token0),
+          column((min(feature0, o.features - SLAB) + quad_feature()) * OUT::BYTES),
+          uniform(item_of(token0) == item_of(token0 + tokens - 1)),
+          first(o.gate ? gate_of(token0) : Quad{OUT::ONES, OUT::ONES}) {}
 
     __device__ u32 item_of(int token) const { return u32(min(token, o.tokens - 1)) / u32(o.tokens_per_gate); }
     __device__ Quad gate_of(int token) const { return *(const Quad*)(o.gate + item_of(token) * o.gate_stride + column); }
 
-    __device__ void fetch(int chunk) {
-        if (chunk >= COUNT) return;
+    // `residual(i)` gives the i-th quad of this chunk's residual. It is called only if there is one.
+    template <typename Residual>
+    __device__ void apply(Quad (&quads)[4], int chunk, Residual residual) const {
+        Quad gates[4] = {first, first, first, first};
+        if (!uniform) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            residual[chunk][i] = {0, 0};
-            if (token_step(4 * chunk + i) < remaining) residual[chunk][i] = *(const Quad*)row;
-            row += (token_step(i + 1) - token_step(i)) * o.residual_stride;
-        }
-    }
-
-    __device__ void apply(Quad (&quads)[4], int chunk) {
-        Quad gates[4] = {gate, gate, gate, gate};
-        if (!one_gate) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) gates[i] = gate_of(first + token_step(4 * chunk + i));
+            for (int i = 0; i < 4; ++i) gates[i] = gate_of(token0 + quad_token(4 * chunk + i));
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const Quad r = residual[chunk][i];
+            const Quad r = o.residual ? residual(i) : Quad{0, 0};
             quads[i] = {OUT::fma2(quads[i].x, gates[i].x, r.x), OUT::fma2(quads[i].y, gates[i].y, r.y)};
         }
-        fetch(2 * chunk + 1);
-        fetch(2 * chunk + 2);
     }
 };
 #else
-template <int TOKENS>
-struct Sink {
-    __device__ Sink(const Problem&, int, int) {}
-    __device__ void apply(Quad (&)[4], int) {}
+struct Gate {
+    __device__ Gate(const Problem&, int, int, int) {}
+
+    template <typename Residual>
+    __device__ void apply(Quad (&)[4], int, Residual) const {}
 };
 #endif
 
-// Starts the residual on its way to L2.
-template <int TOKENS>
-DEVICE void prefetch_residual(const Problem& o, int token0, int feature0) {
-    if (!o.residual || feature0 >= o.features) return;
-#pragma unroll 1
-    for (int token = token0 + lane_id(); token < min(token0 + TOKENS, o.tokens); token += 32)
-        prefetch_l2(o.residual + token * o.residual_stride + feature0 * OUT::BYTES);
-}
-
-// The whole epilogue. `add_side()` adds the low-rank term to the scaled slab. `emit(quads, token)` writes this thread's
-// four quads of the CHUNK_TOKENS tokens from `token`. A warp with nothing to write still runs `add_side`.
+// Scales a slab, lets `add_side()` add the low-rank term, and rounds. `emit(quads, chunk)` is given this thread's four
+// quads of each CHUNK_TOKENS tokens in turn.
 template <int TOKENS, typename AddSide, typename Emit>
-DEVICE void finish_slab(Slab<TOKENS>& slab, const Scales<TOKENS>& scales, const Problem& o, int token0, int feature0,
-                        AddSide add_side, Emit emit) {
-    if (HAS_SIDE) {
-        scales.apply(slab, [](int) {});
-        add_side();
-    }
-    if (feature0 >= o.features || token0 >= o.tokens) return;
-
-    Sink<TOKENS> sink(o, token0, feature0);
+DEVICE void finish_slab(Slab<TOKENS>& slab, const Scales<TOKENS>& scales, AddSide add_side, Emit emit) {
     Quad quads[4];
     const auto pack = [&](int i) {
         quads[i % 4] = make_quad(slab.at(i, 0), slab.at(i, 1), slab.at(i, 2), slab.at(i, 3));
-        if (i % 4 < 3) return;
-        sink.apply(quads, i / 4);
-        emit(quads, token0 + i / 4 * CHUNK_TOKENS);
+        if (i % 4 == 3) emit(quads, i / 4);
     };
     if (HAS_SIDE) {
+        scales.apply(slab, [](int) {});
+        add_side();
 #pragma unroll
         for (int i = 0; i < TOKENS / 4; ++i) pack(i);
     } else {
         scales.apply(slab, pack);
     }
-}
-
-DEVICE void store_chunk(const Quad* quads, const Problem& o, int token0, int feature0) {
-    const int first = token0 + quad_token(0);
-    char* const row = o.out + first * o.out_stride + (feature0 + quad_feature()) * OUT::BYTES;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        if (token_step(i) < o.tokens - first) *(Quad*)(row + token_step(i) * o.out_stride) = quads[i];
 }
 
 // Tiles are visited in bands of `band` feature tiles, so that those in flight together share operands in L2.

@@ -1,124 +1,147 @@
 // 2:4 INT8 GEMM on wgmma.sp, for Hopper. Layouts and the formula are in sparse_slab.cuh.
 //
-// Persistent blocks: one thread feeds a ring of STAGES stages by TMA, and each of CONSUMERS warpgroups computes 128
-// features by BLOCK_TOKENS tokens. Sparse tensor cores use operands twice as fast as dense ones, so L2 sets the
-// pace: the blocks of a CLUSTER_FEATURES x CLUSTER_TOKENS cluster each fetch a share of what they have in common.
-// The low-rank term follows a tile's INT8 steps through the same ring, into the same registers.
+// Persistent clusters of two blocks, which take neighbouring tokens and share the weights by multicast. In each block
+// two warpgroups compute 256 features by BLOCK_TOKENS tokens, one warp loads and one stores. Everything goes through
+// one ring of stages, which a tile uses in this order:
 //
-// Macros: BLOCK_TOKENS, CONSUMERS, STAGES, CHUNKS, CLUSTER_FEATURES, CLUSTER_TOKENS.
-// Generated: wgmma_sparse and wgmma_half for BLOCK_TOKENS.
-
-constexpr int THREADS = 128 * (CONSUMERS + 1);
-constexpr int BLOCK_FEATURES = 128 * CONSUMERS;
-constexpr int CLUSTER = CLUSTER_FEATURES * CLUSTER_TOKENS;
-constexpr int FEATURE_SHARE = BLOCK_FEATURES / CLUSTER_TOKENS;
-constexpr int TOKEN_SHARE = BLOCK_TOKENS / CLUSTER_FEATURES;
-
-constexpr int META_OFFSET = BLOCK_FEATURES * VALUE_ROW;
-constexpr int X_OFFSET = META_OFFSET + BLOCK_FEATURES * META_ROW;
-constexpr int STAGE_BYTES = X_OFFSET + BLOCK_TOKENS * STEP_K;
-constexpr int SIDE_ROW = 2 * STEP_RANK;
-
-// Each warp sends its output through a ring of CHUNKS buffers of its own, so that warps never wait for each other.
-constexpr int CHUNK_ROW = SLAB * OUT::BYTES;
-constexpr int CHUNK_BYTES = CHUNK_TOKENS * CHUNK_ROW;
-constexpr int CHUNKS_OFFSET = STAGES * STAGE_BYTES;
-constexpr int BARRIERS_OFFSET = CHUNKS_OFFSET + 4 * CONSUMERS * CHUNKS * CHUNK_BYTES;
-
-static_assert(BLOCK_TOKENS % 16 == 0 && TOKEN_SHARE % 8 == 0 && FEATURE_SHARE % SLAB == 0, "unsupported tile");
-static_assert(X_OFFSET % 1024 == 0 && STAGE_BYTES % 1024 == 0, "swizzled tiles start on a whole pattern");
-static_assert(SIDE_ROW == VALUE_ROW, "`up` takes the place and the descriptor of the values");
+//   INT8 steps   values and x for 128 input features
+//   side steps   `up` and `t` for 32 ranks, multiplied into the same registers once they are scaled
+//   pieces       32 KiB of output: the residual is loaded into it, replaced by the result, and sent from there
+//
+// So results drain while the next tile is computed, at no cost in shared memory.
+//
+// Macros: BLOCK_TOKENS, STAGES, SHARED_BYTES. Generated: wgmma_sparse and wgmma_half for BLOCK_TOKENS.
 
 // `values`, `meta` and `up` are viewed as [N/32][4][8][row], which reorders each slab's rows on the way in.
 struct Params {
-    TensorMap x, values, meta, t, up, out;
+    TensorMap x, values, meta, t, up, residual, out;
     Problem problem;
 };
 
+constexpr int WARPS = BLOCK_FEATURES / SLAB, LOAD_WARP = WARPS, STORE_WARP = WARPS + 1;
+constexpr int CLUSTER = 2, SHARE = BLOCK_FEATURES / CLUSTER;
+
+// Output moves in boxes of CHUNK_TOKENS rows of 128 bytes.
+constexpr int BOX_BYTES = CHUNK_TOKENS * 128, CHUNK_BOXES = BLOCK_FEATURES * OUT::BYTES / 128;
+constexpr int PIECE_BOXES = 16, TILE_BOXES = BLOCK_TOKENS / CHUNK_TOKENS * CHUNK_BOXES;
+
+constexpr int X_OFFSET = BLOCK_FEATURES * VALUE_ROW, OPERAND_BYTES = X_OFFSET + BLOCK_TOKENS * STEP_K;
+constexpr int STAGE_BYTES = OPERAND_BYTES > PIECE_BOXES * BOX_BYTES ? OPERAND_BYTES : PIECE_BOXES * BOX_BYTES;
+constexpr int SIDE_ROW = 2 * STEP_RANK;
+
+// TMA spends about as long on a short row as on a long one, so metadata comes for two steps at a time, on the barrier
+// of the first. Its slots need no barriers of their own: the ring has turned before one is written again.
+constexpr int SLOT_ROW = 2 * META_ROW, SLOT_BYTES = BLOCK_FEATURES * SLOT_ROW, SLOTS = STAGES / 2 + 1;
+constexpr int SLOTS_OFFSET = STAGES * STAGE_BYTES, BARRIERS_OFFSET = SLOTS_OFFSET + SLOTS * SLOT_BYTES;
+
+static_assert(BLOCK_TOKENS % CHUNK_TOKENS == 0 && BARRIERS_OFFSET + 24 * STAGES <= SHARED_BYTES, "unsupported tile");
+static_assert(STAGE_BYTES % 1024 == 0, "swizzled tiles start on a whole pattern");
+static_assert(SIDE_ROW == VALUE_ROW, "`up` takes the place and the descriptor of the values");
+
 struct Ring {
-    u32 base, index = 0, phase = 0;
+    u32 base, index = 0, phase = 0, slot = 0;
 
     __device__ u32 stage() const { return base + index * STAGE_BYTES; }
-    __device__ u32 full() const { return base + BARRIERS_OFFSET + 16 * index; }
+    __device__ u32 metadata() const { return base + SLOTS_OFFSET + slot * SLOT_BYTES; }
+    __device__ u32 full() const { return base + BARRIERS_OFFSET + 24 * index; }
     __device__ u32 empty() const { return full() + 8; }
+    __device__ u32 written() const { return full() + 16; }
     __device__ void advance() {
         if (++index == STAGES) index = 0, phase ^= 1;
     }
+    __device__ void advance_slot() { slot = slot + 1 == SLOTS ? 0 : slot + 1; }
 };
 
-// This block's tiles, in order.
-struct Schedule {
-    int feature_rank, token_rank, feature_tiles, token_tiles, band;
-
-    __device__ Schedule(const Problem& o)
-        : feature_rank(blockIdx.x % CLUSTER % CLUSTER_FEATURES),
-          token_rank(blockIdx.x % CLUSTER / CLUSTER_FEATURES),
-          feature_tiles((o.features - 1) / (BLOCK_FEATURES * CLUSTER_FEATURES) + 1),
-          token_tiles((o.tokens - 1) / (BLOCK_TOKENS * CLUSTER_TOKENS) + 1),
-          band(o.band) {}
-
-    template <typename Visit>
-    __device__ void each(Visit visit) const {
+// Calls visit(first token, first feature) for this block's tiles, in order.
+template <typename Visit>
+DEVICE void each_tile(const Problem& o, Visit visit) {
+    const int across = (o.features - 1) / BLOCK_FEATURES + 1, down = (o.tokens - 1) / (CLUSTER * BLOCK_TOKENS) + 1;
 #pragma unroll 1
-        for (int index = blockIdx.x / CLUSTER; index < feature_tiles * token_tiles; index += gridDim.x / CLUSTER) {
-            const TileIndex tile(index, feature_tiles, token_tiles, band);
-            visit((tile.token * CLUSTER_TOKENS + token_rank) * BLOCK_TOKENS,
-                  (tile.feature * CLUSTER_FEATURES + feature_rank) * BLOCK_FEATURES);
-        }
+    for (int index = blockIdx.x / CLUSTER; index < across * down; index += gridDim.x / CLUSTER) {
+        const TileIndex tile(index, across, down, o.band);
+        visit((tile.token * CLUSTER + blockIdx.x % CLUSTER) * BLOCK_TOKENS, tile.feature * BLOCK_FEATURES);
     }
-};
-
-DEVICE void load_slabs(u32 shared, const TensorMap& map, u32 barrier, int column, int feature,
-                                  u16 blocks) {
-    if (CLUSTER_TOKENS == 1)
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%0], [%1, {%3, 0, 0, %4}], [%2];" ::"r"(shared), "l"(&map), "r"(barrier), "r"(column),
-                     "r"(feature / SLAB)
-                     : "memory");
-    else
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-                     "[%0], [%1, {%3, 0, 0, %4}], [%2], %5;" ::"r"(shared), "l"(&map), "r"(barrier), "r"(column),
-                     "r"(feature / SLAB), "h"(blocks)
-                     : "memory");
 }
 
-DEVICE void load_tokens(u32 shared, const TensorMap& map, u32 barrier, int column, int token,
-                                   u16 blocks) {
-    if (CLUSTER_FEATURES == 1)
-        tma_load(shared, map, barrier, column, token);
-    else
-        tma_multicast(shared, map, barrier, column, token, blocks);
+// Where box `box` of a tile lies: x in bytes, y in tokens.
+DEVICE int2 box_origin(int box, int token0, int feature0) {
+    return make_int2(feature0 * OUT::BYTES + box % CHUNK_BOXES * 128, token0 + box / CHUNK_BOXES * CHUNK_TOKENS);
 }
 
-DEVICE void produce(Ring ring, const Schedule& schedule, const Params& p) {
-    const int k = p.problem.k, rank = p.problem.rank;
-    const int feature_row = schedule.token_rank * FEATURE_SHARE, token_row = schedule.feature_rank * TOKEN_SHARE;
-    const u16 same_tokens = ((1 << CLUSTER_FEATURES) - 1) << (schedule.token_rank * CLUSTER_FEATURES);
-    const u16 same_features = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_FEATURES) - 1) << schedule.feature_rank;
-    schedule.each([&](int token0, int feature0) {
-        const int token = token0 + token_row, feature = feature0 + feature_row;
+// ---- The loading thread ----
+
+// This block's share of a tile's weight rows, each ROW bytes from `column`, sent to both blocks.
+template <int ROW>
+DEVICE void load_slabs(u32 to, const TensorMap& map, u32 barrier, int column, int feature0) {
+    const int row = blockIdx.x % CLUSTER * SHARE;
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, 0, 0, %4}], [%2], %5;"
+                 ::"r"(to + row * ROW), "l"(&map), "r"(barrier), "r"(column), "r"((feature0 + row) / SLAB), "h"(u16(0b11))
+                 : "memory");
+}
+
+DEVICE void load(Ring ring, const Params& p) {
+    const Problem& o = p.problem;
+    const auto claim = [&](u32 bytes) {
+        mbarrier_wait(ring.empty(), ring.phase ^ 1);
+        mbarrier_expect(ring.full(), bytes);
+    };
+    each_tile(o, [&](int token0, int feature0) {
 #pragma unroll 1
-        for (int step = 0; step < k / STEP_K; ++step, ring.advance()) {
-            const u32 stage = ring.stage(), full = ring.full();
-            mbarrier_wait(ring.empty(), ring.phase ^ 1);
-            if (PROBE & 8) { mbarrier_expect(full, 0); continue; }
-            mbarrier_expect(full, STAGE_BYTES - (PROBE & 1 ? X_OFFSET - META_OFFSET : 0));
-            load_slabs(stage + feature_row * VALUE_ROW, p.values, full, step * VALUE_ROW, feature, same_features);
-            if (!(PROBE & 1))
-            load_slabs(stage + META_OFFSET + feature_row * META_ROW, p.meta, full, step * META_ROW, feature,
-                       same_features);
-            load_tokens(stage + X_OFFSET + token_row * STEP_K, p.x, full, step * STEP_K, token, same_tokens);
+        for (int step = 0; step < o.k / STEP_K; ++step, ring.advance()) {
+            claim(OPERAND_BYTES + (step % 2 ? 0 : SLOT_BYTES));
+            load_slabs<VALUE_ROW>(ring.stage(), p.values, ring.full(), step * VALUE_ROW, feature0);
+            if (step % 2 == 0) {
+                ring.advance_slot();
+                load_slabs<SLOT_ROW>(ring.metadata(), p.meta, ring.full(), step * META_ROW, feature0);
+            }
+            tma_load(ring.stage() + X_OFFSET, p.x, ring.full(), step * STEP_K, token0);
         }
 #pragma unroll 1
-        for (int column = 0; HAS_SIDE && column < 2 * rank; column += SIDE_ROW, ring.advance()) {
-            const u32 stage = ring.stage(), full = ring.full();
-            mbarrier_wait(ring.empty(), ring.phase ^ 1);
-            mbarrier_expect(full, (BLOCK_FEATURES + BLOCK_TOKENS) * SIDE_ROW);
-            load_slabs(stage + feature_row * SIDE_ROW, p.up, full, column, feature, same_features);
-            load_tokens(stage + X_OFFSET + token_row * SIDE_ROW, p.t, full, column, token, same_tokens);
+        for (int column = 0; HAS_SIDE && column < 2 * o.rank; column += SIDE_ROW, ring.advance()) {
+            claim((BLOCK_FEATURES + BLOCK_TOKENS) * SIDE_ROW);
+            load_slabs<SIDE_ROW>(ring.stage(), p.up, ring.full(), column, feature0);
+            tma_load(ring.stage() + X_OFFSET, p.t, ring.full(), column, token0);
+        }
+#pragma unroll 1
+        for (int first = 0; first < TILE_BOXES; first += PIECE_BOXES, ring.advance()) {
+            const int boxes = HAS_SINK && o.residual ? min(PIECE_BOXES, TILE_BOXES - first) : 0;
+            claim(boxes * BOX_BYTES);
+#pragma unroll 1
+            for (int box = 0; box < boxes; ++box) {
+                const int2 origin = box_origin(first + box, token0, feature0);
+                tma_load(ring.stage() + box * BOX_BYTES, p.residual, ring.full(), origin.x, origin.y);
+            }
         }
     });
 }
+
+// ---- The storing warp ----
+
+DEVICE void store(Ring ring, const Params& p) {
+    const Problem& o = p.problem;
+    const int lane = lane_id(), steps = o.k / STEP_K + (o.rank + STEP_RANK - 1) / STEP_RANK;
+    u32 phases = 0;  // a bit for each stage's `written` barrier, which turns only when the stage holds a piece
+    each_tile(o, [&](int token0, int feature0) {
+        ring.index = (ring.index + steps) % STAGES;
+#pragma unroll 1
+        for (int first = 0; first < TILE_BOXES; first += PIECE_BOXES, ring.advance()) {
+            mbarrier_wait(ring.written(), phases >> ring.index & 1);
+            phases ^= 1 << ring.index;
+            if (lane < min(PIECE_BOXES, TILE_BOXES - first)) {
+                const int2 origin = box_origin(first + lane, token0, feature0);
+                asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+                             ::"l"(&p.out), "r"(ring.stage() + lane * BOX_BYTES), "r"(origin.x), "r"(origin.y) : "memory");
+            }
+            asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+            __syncwarp();
+            // It frees the stage in the name of every computing warp.
+            if (lane < CLUSTER * WARPS) mbarrier_arrive_at(ring.empty(), lane % CLUSTER);
+        }
+    });
+}
+
+// ---- The computing warps ----
 
 using Tile = Slab<BLOCK_TOKENS>;
 
@@ -127,13 +150,13 @@ DEVICE void pin(Tile& tile) {
     pin_registers(tile.acc[1]);
 }
 
-// Block b of every slab of the warpgroup that starts at row `row0`: every other group of eight rows.
-DEVICE u64 weight_descriptor(u32 stage, int row0, int b) {
+// Block b of the four slabs of a warp's warpgroup: every other group of eight rows.
+DEVICE u64 weight_descriptor(u32 stage, int warp, int b) {
     constexpr u64 SKIP_EIGHT_ROWS = u64(8 * VALUE_ROW / 16) << 32;
-    return matrix_descriptor<VALUE_ROW>(stage + (row0 + 8 * b) * VALUE_ROW) + SKIP_EIGHT_ROWS;
+    return matrix_descriptor<VALUE_ROW>(stage + (warp / 4 * 4 * SLAB + 8 * b) * VALUE_ROW) + SKIP_EIGHT_ROWS;
 }
 
-// Any block of the cluster may write into this one's stage, so each hears from every warp.
+// Either block may write into this one's stage, so both hear from every warp.
 DEVICE void release(u32 empty) {
     if (lane_id() < CLUSTER) mbarrier_arrive_at(empty, lane_id());
 }
@@ -142,39 +165,37 @@ DEVICE void multiply(Tile& tile, Ring& ring, int warp, int steps, bool in_range)
     // TMA fills rows past the last feature with zeros, which is not a legal pair of positions.
     const u32 padding = in_range ? 0 : 0x44444444;
     Metadata next;
-    const auto await_stage = [&] {
+    const auto await_step = [&](int step) {
         mbarrier_wait(ring.full(), ring.phase);
-        next.load(ring.stage() + META_OFFSET + warp * SLAB * META_ROW);
+        if (step % 2 == 0) ring.advance_slot();
+        const int half = (step ^ lane_id() >> 4) & 1;  // the 32-byte swizzle swaps the halves of rows 4 to 7
+        next.load<SLOT_ROW>(ring.metadata() + warp * SLAB * SLOT_ROW + half * META_ROW);
     };
-    if (PREFETCH) await_stage();
+    await_step(0);
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step == 0 || step < steps; ++step) {
-        if (!PREFETCH) await_stage();
+    do {
         const u32 stage = ring.stage(), empty = ring.empty();
-        u32 meta[2][2];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            meta[i & 1][i >> 1] = PROBE & 1 ? 0x44444444 : next.word[i & 1][i >> 1] | padding;
-            asm volatile("" : "+r"(meta[i & 1][i >> 1])::"memory");
-        }
         const u64 x = matrix_descriptor<STEP_K>(stage + X_OFFSET);
+        u32 meta[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) meta[i] = next.word[i & 1][i >> 1] | padding;
+        pin_registers(meta);
         pin(tile);
         wgmma_fence();
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-            for (int b = 0; b < 2; ++b)
-                if (!(PROBE & 4))
-                wgmma_sparse(tile.acc[b], weight_descriptor(stage, warp / 4 * 128, b) + 2 * half, x + 4 * half,
-                             meta[b][half], step + half);
+        for (int i = 0; i < 4; ++i) {
+            const int b = i & 1, half = i >> 1;
+            wgmma_sparse(tile.acc[b], weight_descriptor(stage, warp, b) + 2 * half, x + 4 * half, meta[i], step || half);
+        }
         wgmma_commit();
         ring.advance();
-        if (PREFETCH && step + 1 < steps) await_stage();
+        if (++step < steps) await_step(step);
         // The instructions read their metadata registers as they run. The other warpgroup fills the gap.
         wgmma_wait<0>();
         pin(tile);
         release(empty);
-    }
+    } while (step < steps);
 }
 
 DEVICE void add_side(Tile& tile, Ring& ring, int warp, int rank) {
@@ -185,10 +206,10 @@ DEVICE void add_side(Tile& tile, Ring& ring, int warp, int rank) {
         pin(tile);
         wgmma_fence();
 #pragma unroll
-        for (int half = 0; half < 2; ++half)
-#pragma unroll
-            for (int b = 0; b < 2; ++b)
-                wgmma_half(tile.acc[b], weight_descriptor(ring.stage(), warp / 4 * 128, b) + 2 * half, t + 2 * half, true);
+        for (int i = 0; i < 4; ++i) {
+            const int b = i & 1, half = i >> 1;
+            wgmma_half(tile.acc[b], weight_descriptor(ring.stage(), warp, b) + 2 * half, t + 2 * half, true);
+        }
         wgmma_commit();
         wgmma_wait<0>();
         pin(tile);
@@ -196,83 +217,66 @@ DEVICE void add_side(Tile& tile, Ring& ring, int warp, int rank) {
     }
 }
 
-DEVICE void tma_store(u32 from, const TensorMap& map, int x, int y) {
-    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-                 "cp.async.bulk.commit_group;" ::"l"(&map), "r"(from), "r"(x), "r"(y)
-                 : "memory");
-}
-
-// Waits until all but this thread's last PENDING stores have read their source.
-template <int PENDING>
-DEVICE void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
-}
-
-// Copies drain while the next tile is computed; direct stores would hold the warp until L2 had taken them.
-DEVICE void send_chunk(const Quad* quads, const TensorMap& map, u32 buffer, int token0, int feature0) {
-    // 64-byte swizzle. Lanes that would still share banks write their two tokens in the other order.
-    const int lane = lane_id(), swap = lane >> 1 & 1;
-    const u32 place = (2 * (lane & 3) + swap) * CHUNK_ROW + (8 * (lane >> 2) ^ 16 * (lane & 3));
-    if (lane == 0) tma_store_wait<(CHUNKS ? CHUNKS - 1 : 0)>();
-    __syncwarp();
+// Puts this thread's quads of one chunk into the current piece, and hands the piece on when it is complete.
+DEVICE void write_chunk(Quad (&quads)[4], int chunk, const Gate& gate, Ring& ring, u8* shared, int warp) {
+    const int box = chunk * CHUNK_BOXES % PIECE_BOXES, column = (warp * SLAB + quad_feature()) * OUT::BYTES;
+    if (box == 0) mbarrier_wait(ring.full(), ring.phase);
+    u8* const first_box = shared + ring.index * STAGE_BYTES + (box + column / 128) * BOX_BYTES;
+    const auto place = [&](int i) -> Quad& {
+        return *(Quad*)(first_box + 128 * quad_token(i) + (column % 128 ^ 16 * quad_token(i % 2)));
+    };
+    gate.apply(quads, chunk, place);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const u32 x = swap ? quads[i ^ 1].x : quads[i].x, y = swap ? quads[i ^ 1].y : quads[i].y;
-        const u32 address = buffer + (i >> 1) * 8 * CHUNK_ROW + (place ^ (i & 1) * CHUNK_ROW);
-        asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(x), "r"(y) : "memory");
-    }
+    for (int i = 0; i < 4; ++i) place(i) = quads[i];
+    if (box + CHUNK_BOXES < PIECE_BOXES && chunk + 1 < BLOCK_TOKENS / CHUNK_TOKENS) return;
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
-    if (lane == 0) tma_store(buffer, map, feature0 * OUT::BYTES, token0);
+    if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(ring.written()) : "memory");
+    ring.advance();
 }
 
-DEVICE void consume(Ring ring, const Schedule& schedule, const Params& p, int warp) {
-    const Problem& o = p.problem;
-    const u32 buffers = ring.base + CHUNKS_OFFSET + warp * CHUNKS * CHUNK_BYTES;
-    int slot = 0;
-    schedule.each([&](int token0, int block_feature0) {
+DEVICE void compute(Ring ring, const Problem& o, u8* shared, int warp) {
+    each_tile(o, [&](int token0, int block_feature0) {
         const int feature0 = block_feature0 + warp * SLAB;
         const Scales<BLOCK_TOKENS> scales(o, token0, feature0);
-        if (HAS_SINK) prefetch_residual<BLOCK_TOKENS>(o, token0, feature0);
+        const Gate gate(o, token0, BLOCK_TOKENS, feature0);
         Tile tile;
         multiply(tile, ring, warp, o.k / STEP_K, feature0 < o.features);
-        if (PROBE & 2 && o.rank != 12345) return;
         finish_slab(
-            tile, scales, o, token0, feature0, [&] { add_side(tile, ring, warp, o.rank); },
-            [&](const Quad* quads, int token) {
-                if (!CHUNKS) return store_chunk(quads, o, token, feature0);
-                send_chunk(quads, p.out, buffers + slot * CHUNK_BYTES, token, feature0);
-                slot = slot + 1 == CHUNKS ? 0 : slot + 1;
-            });
+            tile, scales, [&] { add_side(tile, ring, warp, o.rank); },
+            [&](Quad(&quads)[4], int chunk) { write_chunk(quads, chunk, gate, ring, shared, warp); });
     });
-    if (CHUNKS && lane_id() == 0) tma_store_wait<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1)
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(CLUSTER, 1, 1)
     w8a8_sparse_wgmma(const __grid_constant__ Params p) {
     extern __shared__ __align__(1024) u8 shared[];
     const Ring ring{shared_address(shared)};
-    // The shuffle tells the compiler that the value is the same across the warp.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
     if (threadIdx.x < STAGES) {
         const Ring own{ring.base, threadIdx.x};
         mbarrier_init(own.full(), 1);
-        mbarrier_init(own.empty(), 4 * CONSUMERS * CLUSTER);
+        mbarrier_init(own.empty(), CLUSTER * WARPS);
+        mbarrier_init(own.written(), WARPS);
         mbarrier_init_fence();
+    } else if (threadIdx.x == 32) {
+        tma_prefetch(p.x);
+        tma_prefetch(p.values);
+        tma_prefetch(p.meta);
+        tma_prefetch(p.out);
     }
     cluster_sync();
     grid_dependency_release();
     grid_dependency_wait();
 
-    const Schedule schedule(p.problem);
-    if (warp >= 4 * CONSUMERS) {
+    if (warp >= WARPS) {
         yield_registers<24>();
-        if (warp == 4 * CONSUMERS && elect_one()) produce(ring, schedule, p);
+        if (warp == LOAD_WARP && elect_one()) load(ring, p);
+        if (warp == STORE_WARP) store(ring, p);
         __syncwarp();
     } else {
-        claim_registers<CONSUMERS == 2 ? 240 : 160>();
-        consume(ring, schedule, p, warp);
+        claim_registers<240>();
+        compute(ring, p.problem, shared, warp);
     }
-    // No block may leave while another can still signal its barriers.
-    if (CLUSTER > 1) cluster_sync();
+    cluster_sync();  // neither block may leave while the other can still signal its barriers
 }

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 GEFORCE_SHARED = 99 << 10
 TILES = [*WGMMA_TILES, *mma_tiles(GEFORCE_SHARED), mma_tiles(163 << 10)[0]]
-WIDEST = [WGMMA_TILES[0], mma_tiles(GEFORCE_SHARED)[0]]
+USUAL = [WgmmaTile(192), mma_tiles(GEFORCE_SHARED)[0]]
 
 
 def name(tile):
@@ -30,7 +30,7 @@ def tile(request):
 
 
 every_tile = pytest.mark.parametrize("tile", TILES, ids=name, indirect=True)
-both_kernels = pytest.mark.parametrize("tile", WIDEST, ids=name, indirect=True)
+both_kernels = pytest.mark.parametrize("tile", USUAL, ids=name, indirect=True)
 
 
 def codes(*shape):
@@ -52,7 +52,15 @@ def fenced(m, n, dtype):
     return buffer[1:-1, 8:-8], lambda: int(buffer.isnan().sum()) == buffer.numel() - m * n
 
 
-SHAPES = [(1, 32, 128), (7, 96, 256), (193, 288, 384), (385, 544, 640), (1000, 1056, 1152), (5000, 3616, 256)]
+SHAPES = [
+    (1, 32, 128),
+    (7, 96, 256),
+    (193, 288, 384),
+    (385, 544, 640),
+    (1000, 1056, 1152),
+    (5000, 3616, 256),
+    (9000, 2080, 128),
+]
 
 
 @every_tile
@@ -109,6 +117,12 @@ def test_gate_and_residual(tile):
         check_epilogue(tile, torch.bfloat16, 900, 288, 256, gates=gates)
         check_epilogue(tile, torch.bfloat16, 900, 288, 256, gates=gates, in_place=True)
     check_epilogue(tile, torch.bfloat16, 900, 288, 256, residual=True)
+
+
+@both_kernels
+def test_ragged_edges_with_every_term(tile):
+    for m, n, k in [(1, 32, 128), (411, 288, 896)]:
+        check_epilogue(tile, torch.bfloat16, m, n, k, rank=48, gates=m, residual=True)
 
 
 @every_tile
