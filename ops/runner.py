@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.prologue import row_chunks, situ_ref
+from ..kernels.prologue import ACTIVATIONS, row_chunks, situ_ref
 from ..kernels.rotation import apply_blocks
 from .dispatch import Choice, choose
 from .engines.base import Run, finish
 from .feed import Feed, Sink
+from .schemes import dequantize
 from .weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 
 
@@ -44,10 +45,12 @@ class Runner:
         side: LowRank | None = None,
     ) -> Tensor:
         """x [..., K], or [..., 2K] for a gated activation -> [..., N]. One opaque op under torch.compile."""
-        if torch.compiler.is_compiling() or (x.requires_grad and torch.is_grad_enabled()):
-            tensors = [getattr(weight, name) for name in TENSOR_FIELDS]
-            down, up = (None, None) if side is None else (side.down, side.up)
-            return linear_op(x, tensors, bias, down, up, self._format_json, self.backend, self.situ, input_act)
+        if torch.is_grad_enabled() and (x.requires_grad or (side is not None and side.up.requires_grad)):
+            x = x if input_act is None else ACTIVATIONS[input_act].reference(x)
+            y = self._as_op(x, weight, bias, None, None)
+            return y if side is None else y + side(x)
+        if torch.compiler.is_compiling():
+            return self._as_op(x, weight, bias, input_act, side)
         try:
             feed = Feed(x, input_act)
         except ValueError as error:
@@ -55,6 +58,13 @@ class Runner:
         if input_act == "situ" and self.situ != "fused":
             feed = Feed((feed.dense() if self.situ == "separate" else situ_ref(x)).view(*feed.lead, feed.features))
         return self.run(feed, weight, bias, side)
+
+    def _as_op(
+        self, x: Tensor, weight: QuantWeight, bias: Tensor | None, input_act: str | None, side: LowRank | None
+    ) -> Tensor:
+        tensors = [getattr(weight, name) for name in TENSOR_FIELDS]
+        down, up = (None, None) if side is None else (side.down, side.up)
+        return linear_op(x, tensors, bias, down, up, self._format_json, self.backend, self.situ, input_act)
 
     @property
     def _title(self) -> str:
@@ -128,6 +138,22 @@ def linear_op(
 @linear_op.register_fake
 def _(x: Tensor, tensors: Any, bias: Any, down: Any, up: Any, fmt: str, *options: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], WeightFormat.from_json(fmt).out_features))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, tensors, _, down, _, ctx.fmt, _, _, input_act = inputs
+    ctx.plain = down is None and input_act is None
+    ctx.save_for_backward(*tensors)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    """The gradient for x, straight through the rounding, so that adapters can be trained around frozen layers."""
+    if not ctx.plain:
+        raise NotImplementedError("w8a8::linear has a gradient only without a side branch or an input activation.")
+    return grad @ dequantize(_weight(ctx.fmt, list(ctx.saved_tensors)), grad.dtype), *[None] * 8
+
+
+linear_op.register_autograd(_backward, setup_context=_remember)
 
 
 def _weight(fmt: str, tensors: list[Any]) -> QuantWeight:

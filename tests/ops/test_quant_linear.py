@@ -1,0 +1,221 @@
+"""QuantLinear, Feed and Sink on every dense backend: on the GPU if there is one, else through the fallbacks."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from comfyui_w8a8 import QuantLinear
+from comfyui_w8a8.kernels import prologue
+from comfyui_w8a8.kernels.prologue import ACTIVATIONS
+from comfyui_w8a8.kernels.rotation import hadamard
+from comfyui_w8a8.ops.feed import Feed, Sink
+from comfyui_w8a8.ops.library import dense as library
+from comfyui_w8a8.ops.runner import linear_op
+from comfyui_w8a8.ops.selfcheck import noise
+from comfyui_w8a8.ops.weights import TENSOR_FIELDS, LowRank
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = torch.bfloat16
+backends = pytest.mark.parametrize("backend", ["tc", "int_mm", "dequant"])
+
+
+def values(*shape, dtype=HALF, seed=0):
+    return noise(*shape, seed=seed + sum(shape)).to(DEVICE, dtype)
+
+
+def pair(k=256, n=128, dtype=HALF, **options):
+    linear = nn.Linear(k, n, device=DEVICE, dtype=dtype).requires_grad_(False)
+    linear.weight.copy_(values(n, k) / k**0.5)
+    return linear, QuantLinear.from_linear(linear, **options)
+
+
+def error(y, expected):
+    assert y.shape == expected.shape
+    return float((y.float() - expected.float()).norm() / expected.float().norm())
+
+
+@pytest.mark.parametrize("size", [16, 64, 256])
+def test_rotation_is_the_one_in_comfyui_files(size):
+    from comfy_kitchen.tensor.int8_utils import _build_hadamard
+
+    assert torch.equal(hadamard(size), _build_hadamard(size, device="cpu", dtype=torch.float32))
+
+
+@backends
+@pytest.mark.parametrize("scheme", ["int8_convrot", "int8_row", "int8_tensor"])
+@pytest.mark.parametrize("dtype", [HALF, torch.float16, torch.float32])
+def test_close_to_float(backend, scheme, dtype):
+    linear, layer = pair(dtype=dtype, backend=backend, scheme=scheme)
+    for x in (values(2, 37, 256, dtype=dtype), values(256, dtype=dtype), values(256, 40, dtype=dtype).T):
+        y = layer(x)
+        assert y.dtype == dtype and 1e-3 < error(y, linear(x)) < 0.02
+    assert layer(values(2, 0, 256, dtype=dtype)).shape == (2, 0, 128)
+    assert torch.equal(layer(values(40, 256, dtype=dtype) * 0), linear.bias.expand(40, -1))
+
+
+@pytest.mark.gpu
+@backends
+def test_the_gpu_runs_the_backend_asked_for(backend):
+    choice = pair(backend=backend)[1].runner.choice(torch.device("cuda"))
+    assert (choice.backend, choice.reason) == (backend, "")
+
+
+def test_odd_widths():
+    linear, layer = pair(k=131, n=77)
+    assert error(layer(values(50, 131)), linear(values(50, 131))) < 0.02
+
+
+@pytest.mark.parametrize("act", ACTIVATIONS)
+def test_input_act(act):
+    linear, layer = pair()
+    x = 3 * values(2, 20, 512 if ACTIVATIONS[act].gated else 256)
+    assert error(layer(x, input_act=act), linear(ACTIVATIONS[act].reference(x.float()).to(HALF))) < 0.02
+
+
+@pytest.mark.parametrize("situ", ["fused", "separate", "off"])
+def test_every_situ_mode_computes_situ(situ):
+    linear, layer = pair(situ=situ)
+    x = 8 * values(2, 20, 512)
+    hidden, gate = x.float().chunk(2, -1)
+    expected = linear((4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (hidden / 25).tanh()).to(HALF))
+    assert error(layer(x, input_act="situ"), expected) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("width", "act", "dtype", "message"),
+    [
+        (513, "situ", HALF, "odd width: 513"),
+        (256, "relu6", HALF, "Unknown input_act 'relu6'"),
+        (256, "swiglu", HALF, "takes 256 features, but its input has 128"),
+        (256, None, torch.float64, "not torch.float64"),
+    ],
+)
+def test_bad_input(width, act, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        pair()[1](values(3, width, dtype=dtype), input_act=act)
+
+
+@backends
+@pytest.mark.parametrize("batch", [1, 2])
+def test_feed_and_sink_match_the_unfused_block(backend, batch):
+    linear, layer = pair(backend=backend)
+    x, residual, frame = values(batch, 40, 256), values(batch, 40, 128), values(batch, 64, 144)
+    scale, shift, gate = values(batch, 1, 640).split([256, 256, 128], -1)
+    side = LowRank(values(5, 256) / 16, values(128, 5))
+    inner = functional.layer_norm(x.float(), (256,), eps=1e-6) * (1 + scale) + shift
+    expected = residual + gate * (linear(inner.to(HALF)) + side(inner))
+    before, out = frame.clone(), frame[:, 24:, 16:]
+    feed = Feed(x, norm="layer", scale=scale, shift=shift, offset=1.0)
+    assert layer.runner.run(feed, layer.quant_weight, layer.bias, side, Sink(gate, residual, out)) is out
+    assert error(out, expected) < 0.02
+    assert torch.equal(frame[:, :24], before[:, :24]) and torch.equal(frame[..., :16], before[..., :16])
+
+
+@pytest.mark.parametrize("act", [None, "gelu_tanh"])
+def test_a_faint_side_branch_keeps_its_effect(act):
+    _, layer = pair(k=1024, n=512, dtype=torch.float16)
+    x, side = values(512, 1024, dtype=torch.float16), LowRank(values(8, 1024) / 32, values(512, 8) * 0.002 / 8**0.5)
+    without = layer(x, act).float()
+    layer.side = side
+    effect, exact = layer(x, act) - without, side(Feed(x, act).dense().float())
+    assert float((effect * exact).sum() / exact.square().sum()) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("backend", ["int_mm", "dequant"])
+def test_chunks_do_not_change_the_result(backend, monkeypatch):
+    _, layer = pair(dtype=torch.float32, backend=backend)
+    x = values(100, 256, dtype=torch.float32)
+    whole = layer(x)
+    monkeypatch.setattr(prologue, "CHUNK_ELEMENTS", 1)
+    assert error(layer(x), whole) < 1e-3
+
+
+def test_one_copy_of_the_weight_that_survives_casts_copies_and_saving():
+    _, layer = pair(dtype=torch.float32)
+    assert sum(tensor.nbytes for tensor in layer.buffers()) == 128 * 256 + 128 * 4
+    x, scale = values(20, 256), layer.scale.clone()
+    assert torch.equal(layer.to(HALF).scale, scale) and layer.weight.dtype == layer.bias.dtype == HALF
+    file = io.BytesIO()
+    torch.save(layer.state_dict(), file)
+    other = QuantLinear.from_linear(nn.Linear(256, 128, device=DEVICE, dtype=HALF))
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert torch.equal(other(x), layer(x)) and torch.equal(copy.deepcopy(layer)(x), layer(x))
+
+
+def test_weight_can_be_read_but_not_written():
+    linear, layer = pair()
+    assert error(functional.linear(values(4, 256), layer.weight, layer.bias), linear(values(4, 256))) < 0.02
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        layer.weight.mul_(2)
+
+
+def test_autocast_gives_the_autocast_dtype():
+    linear, layer = pair(dtype=torch.float32)
+    x = values(40, 256, dtype=torch.float32)
+    with torch.autocast(DEVICE, HALF):
+        assert layer(x).dtype == HALF and error(layer(x), linear(x)) < 0.02
+
+
+def test_gradients_pass_through():
+    x = values(20, 512, dtype=torch.float32).requires_grad_()
+    linear, layer = pair(dtype=torch.float32)
+    (expected,) = torch.autograd.grad(linear(ACTIVATIONS["swiglu"].reference(x)).square().sum(), x)
+    assert error(torch.autograd.grad(layer(x, "swiglu").square().sum(), x)[0], expected) < 0.03
+
+
+def test_compiles_as_one_graph():
+    _, layer = pair()
+    layer.side = LowRank(values(4, 256), values(128, 4))
+    x = values(2, 20, 512)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x, "situ"), layer(x, "situ"))
+
+
+def test_opcheck():
+    _, layer = pair()
+    x, weight = values(2, 20, 512), layer.quant_weight
+    tensors = [getattr(weight, name) for name in TENSOR_FIELDS]
+    torch.library.opcheck(
+        linear_op, (x, tensors, layer.bias, None, None, weight.format.to_json(), "auto", "fused", "situ")
+    )
+    torch.library.opcheck(library.situ, (x,))
+    torch.library.opcheck(library.act_quant, (x, 256, "swiglu"))
+    operands = (*library.act_quant(x, 256, "swiglu"), weight.codes, weight.scale, layer.bias, HALF)
+    torch.library.opcheck(library.gemm_dense, operands)
+    assert error(library.gemm_dense(*operands), layer(x, "swiglu").flatten(0, 1)) < 3e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+def test_new_token_counts_compile_and_search_nothing(dtype, monkeypatch):
+    import triton
+
+    from comfyui_w8a8.kernels import driver, tuning
+
+    _, layer = pair(k=1024, n=2048, dtype=dtype)
+    for tokens in (*range(1, 18), 100, 600, 2000):
+        layer(values(tokens, 1024, dtype=dtype))
+    for module, name in ((driver, "compile_cubin"), (tuning, "remembered"), (triton.JITFunction, "run")):
+        monkeypatch.setattr(module, name, lambda *args, name=name, **kwargs: pytest.fail(f"{name} was called"))
+    for tokens in range(3, 5000, 97):
+        assert layer(values(tokens, 1024, dtype=dtype)).isfinite().all()
+
+
+@pytest.mark.gpu
+def test_other_threads_streams_and_graphs():
+    from concurrent.futures import ThreadPoolExecutor
+
+    _, layer = pair()
+    x = values(300, 256)
+    expected = layer(x)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(layer, x).result(), expected)
+    graph, buffer = torch.cuda.CUDAGraph(), torch.zeros_like(x)
+    with torch.cuda.graph(graph):
+        y = layer(buffer)
+    buffer.copy_(x)
+    graph.replay()
+    assert torch.equal(y, expected)
