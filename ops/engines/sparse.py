@@ -12,7 +12,7 @@ from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES
 from ..sparsity import check_compressed, shape_obstacle
 from ..weights import LowRank, QuantWeight, WeightFormat
-from . import dense
+from . import dense, weight_only
 from .base import Engine, finish
 from .fusing import deliver, epilogue_for
 
@@ -45,6 +45,8 @@ def _compressed(weight: QuantWeight) -> tuple[Tensor, Tensor]:
 
 
 def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None) -> Tensor:
+    if feed.tokens <= weight_only.FEW_TOKENS:
+        return weight_only.run(feed, weight, bias, side, sink)
     fmt = weight.format
     operands = (*feed.int8(fmt.rotation), *_compressed(weight), weight.scale.float().contiguous())
     if feed.x.dtype != torch.float32:
@@ -58,6 +60,8 @@ def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | No
 def run_expanded(
     feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None
 ) -> Tensor:
+    if feed.tokens <= weight_only.FEW_TOKENS:
+        return weight_only.run(feed, weight, bias, side, sink)
     from ...kernels.sparse_expand import sparse_expand
 
     codes = sparse_expand(*_compressed(weight))

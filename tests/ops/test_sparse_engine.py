@@ -72,6 +72,15 @@ def test_operands_that_the_kernels_cannot_address(backend, scheme):
     assert error(result, expected) < 0.012
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_any_token_count(backend):
+    weight, bias = pruned_weight(), noise(N)
+    runner = runner_for(weight, backend)
+    for tokens in (1, 16, 17, 64, 1001):
+        x = noise(tokens, K)
+        assert error(runner(x, weight, bias), x.float() @ dequantize(weight).float().T + bias) < 0.012
+
+
 def test_a_shape_that_the_sparse_kernels_refuse_still_runs():
     weight, x = pruned_weight(200, 320), noise(9, 320)
     runner = Runner("layer", weight.format, "sparse")
