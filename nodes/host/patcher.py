@@ -119,6 +119,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if unpatch_weights:
             self.applied.set_merged(self, {})
             self.applied.set_side(self, {})
+            self.applied.forget_hook_results()
             self.applied.host_state = None
             guard.report_float_use(self.model)
 

@@ -3,6 +3,7 @@
 import functools
 import types
 
+import comfy.hooks
 import comfy.sd
 import comfy.sd1_clip
 import comfy.text_encoders.llama
@@ -12,6 +13,7 @@ import pytest
 import real_models
 import safetensors.torch
 import torch
+from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
 from comfyui_w8a8.ops.selfcheck import noise
@@ -52,7 +54,7 @@ def random_encoder(kind):
 
 
 def encode(clip):
-    return clip.encode_from_tokens(clip.tokenize(PROMPT)).float()
+    return clip.encode_from_tokens_scheduled(clip.tokenize(PROMPT))[0][0].float()
 
 
 def patch(clip, **options):
@@ -71,13 +73,22 @@ def test_every_style_of_encoder_runs_on_the_kernels(kind):
     assert torch.equal(encode(clip), reference)
 
 
-def test_a_text_encoder_lora_keeps_its_effect():
+def with_lora(clip, lora):
+    return comfy.sd.load_lora_for_models(None, clip, lora, 0, 1.0)[1]
+
+
+def with_hook(clip, lora):
+    return SetClipHooks().apply_hooks(clip, False, False, comfy.hooks.create_hook_lora(lora, 0.0, 1.0))[0]
+
+
+@pytest.mark.parametrize("apply", [with_lora, with_hook])
+def test_a_text_encoder_lora_keeps_its_effect(apply):
     clip = random_encoder("clip")
     name = "lora_te_text_model_encoder_layers_0_mlp_fc1"
     lora = {f"{name}.lora_down.weight": noise(4, 256) / 16, f"{name}.lora_up.weight": noise(512, 4, seed=1) / 4}
 
     def change(encoder):
-        return encode(comfy.sd.load_lora_for_models(None, encoder, lora, 0, 1.0)[1]) - encode(encoder)
+        return encode(apply(encoder, lora)) - encode(encoder)
 
     assert gain(change(patch(clip)), change(clip)) == pytest.approx(1, abs=0.03)
 

@@ -2,6 +2,7 @@
 
 import types
 
+import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.ldm.flux.controlnet
 import comfy.ldm.flux.math
@@ -121,16 +122,18 @@ def test_controlnet():
     assert models.relative_error(sample_with_control(patch(model), "flux", control), reference) < 0.02
 
 
-def test_control_lora_can_borrow_a_quantized_weight():
-    """Control-LoRA builds its network from the model's state dict."""
-    patched = patch(flux())
-    comfy.model_management.load_models_gpu([patched])
-    layer = patched.get_model_object(LINEAR)
-    borrower = comfy.controlnet.ControlLoraOps.Linear(layer.in_features, layer.out_features)
-    for name in ("weight", "bias"):
-        comfy.utils.set_attr_param(borrower, name, patched.model.state_dict()[f"{LINEAR}.{name}"])
-    x = torch.randn(4, layer.in_features).to(patched.load_device, layer.dtype)
-    assert models.relative_error(borrower(x), layer(x)) < 0.02
+def test_control_lora_builds_its_network_from_quantized_weights():
+    model = models.load("sdxl")
+    config = {key: value for key, value in model.model.model_config.unet_config.items() if key != "out_channels"}
+    network = comfy.cldm.cldm.ControlNet(hint_channels=3, operations=comfy.ops.manual_cast, **config)
+    borrowed = model.model.diffusion_model.state_dict()
+    control = comfy.controlnet.ControlLora(
+        {k: v for k, v in randomized(network).state_dict().items() if k not in borrowed}
+    )
+    control.set_cond_hint(torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)))
+    reference, plain = sample_with_control(model, "sdxl", control), models.sample(model, "sdxl", steps=1)
+    result = sample_with_control(patch(model, fuse_blocks=False), "sdxl", control)
+    assert models.relative_error(result, reference) < min(0.03, models.relative_error(plain, reference) / 4)
 
 
 def damp_attention(model):
