@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -64,8 +66,8 @@ def run_expanded(
         return weight_only.run(feed, weight, bias, side, sink)
     from ...kernels.sparse_expand import sparse_expand
 
-    codes = sparse_expand(*_compressed(weight))
-    return dense.run(feed, QuantWeight(weight.format, codes, weight.scale), bias, side, sink)
+    expanded = QuantWeight(replace(weight.format, sparse=False), sparse_expand(*_compressed(weight)), weight.scale)
+    return dense.run(feed, expanded, bias, side, sink)
 
 
 ENGINE = Engine("sparse", _accepts, lambda fmt, on: kernel_obstacle(fmt.out_features, fmt.in_features, on), run)
