@@ -12,7 +12,7 @@ from step_variants import compare, whole_steps
 
 VARIANTS = (
     *("bf16", "bf16+compile"),
-    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
+    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8+compile", "w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
     *("stock_int8", "stock_int8+compile", "stock_fp8", "stock_fp8+compile"),
 )
 

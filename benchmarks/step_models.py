@@ -55,7 +55,7 @@ SDXL = Architecture(
          transformer_depth_output=[0, 0, 0, 2, 2, 2, 10, 10, 10], use_spatial_transformer=True, legacy=False,
          use_linear_in_transformer=True, context_dim=2048, num_head_channels=64, num_classes="sequential",
          adm_in_channels=2816),
-    (1, 4, 128, 128), (77, 2048), pooled=1280, cfg=7.0)
+    (1, 4, 128, 128), (77, 2048), pooled=1280, cfg=1.01)  # a usual scale would multiply the error too
 # fmt: on
 
 

@@ -67,23 +67,28 @@ def sample(
 
 
 def kernel_times(model: Any, architecture: Architecture) -> Counter[str]:
-    """Microseconds of GPU time in one step, by kernel name."""
+    """Nanoseconds of GPU time in one step, by kernel name. Where kernels overlap, the earlier one gets the time."""
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
     sample(model, architecture, 1, lambda step: profiler.stop() if step else profiler.start())
+    events = [e for e in profiler.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
     times: Counter[str] = Counter()
-    for event in profiler.profiler.kineto_results.events():
-        if event.device_type() == torch.autograd.DeviceType.CUDA:
-            times[event.name()] += event.duration_ns() // 1000
+    busy_until = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        end = max(event.start_ns() + event.duration_ns(), busy_until)
+        times[event.name()[:80]] += end - max(event.start_ns(), busy_until)
+        busy_until = end
     return times
 
 
 def profile_columns(times: Counter[str], step_ms: float) -> dict[str, Any]:
-    """Milliseconds by kind of kernel, and their sum as a share of a step that ran without the profiler."""
+    """Milliseconds by kind of kernel, their sum as a share of a step without the profiler, and the largest kernels."""
     kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
-    for name, micros in times.items():
-        kinds[next(kind for kind, pattern in _KERNEL_KINDS.items() if pattern.search(name))] += micros / 1e3
-    busy = {"gpu_busy": round(sum(kinds.values()) / step_ms, 3)}
-    return {f"{kind}_ms": round(ms, 1) for kind, ms in kinds.items() if ms} | busy
+    for name, nanos in times.items():
+        kinds[next(kind for kind, pattern in _KERNEL_KINDS.items() if pattern.search(name))] += nanos / 1e6
+    return {f"{kind}_ms": round(ms, 1) for kind, ms in kinds.items() if ms} | {
+        "gpu_busy": round(sum(kinds.values()) / step_ms, 3),
+        "kernels_us": {name: nanos // 1000 for name, nanos in times.most_common(10)},
+    }
 
 
 def row(name: str, model: Any, sampled: Sampled, baseline: Sampled) -> dict[str, Any]:

@@ -89,9 +89,7 @@ def _rows(
         if "+lora" in variant:
             columns["error"] = None  # the baseline has no LoRA
         if variant in profiled:
-            times = timing.kernel_times(model, contenders.architecture)
-            columns |= timing.profile_columns(times, sampled.step_ms)
-            columns["kernels_us"] = {name[:80]: micros for name, micros in times.most_common(12)}
+            columns |= timing.profile_columns(timing.kernel_times(model, contenders.architecture), sampled.step_ms)
         yield timing.row(variant, model, sampled, baseline) | columns
         del model
 
