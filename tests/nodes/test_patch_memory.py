@@ -127,19 +127,19 @@ MODES = {
 def mode_results(tmp_path_factory):
     """Each mode's finished process and its results file, and what a full load gives."""
     folder = tmp_path_factory.mktemp("modes")
-    path = folder / "flux.safetensors"
     weights = models.state_dict("flux", hidden_size=1024, num_heads=8, depth=2, depth_single_blocks=4)
-    safetensors.torch.save_file(weights, path)
+    safetensors.torch.save_file(weights, folder / "flux.safetensors")
+    safetensors.torch.save_file(models.state_dict("minimax"), folder / "minimax.safetensors")
 
     def run(mode):
         flags, budget, _ = MODES[mode]
         output = folder / f"{list(MODES).index(mode)}.pt"
-        command = [sys.executable, vram_modes.__file__, path, output, str(budget), *flags]
+        command = [sys.executable, vram_modes.__file__, folder, output, str(budget), *flags]
         return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False), output
 
     with ThreadPoolExecutor(len(MODES)) as pool, torch.inference_mode():
         running = pool.map(run, MODES)
-        expected = vram_modes.run_cases(path)
+        expected = vram_modes.run_cases(folder)
         return dict(zip(MODES, running, strict=True)), expected
 
 

@@ -1,6 +1,6 @@
-"""Samples a model file under ComfyUI's own memory flags, which only a new process can set.
+"""Samples model files under ComfyUI's own memory flags, which only a new process can set.
 
-python vram_modes.py MODEL RESULTS BUDGET_BYTES [ComfyUI flags]
+python vram_modes.py MODEL_FOLDER RESULTS BUDGET_BYTES [ComfyUI flags]
 """
 
 import contextlib
@@ -8,7 +8,7 @@ import functools
 import sys
 from pathlib import Path
 
-CASES = ("plain", "lora", "dora", "plain again", "hook", "small layers", "fused", "2:4", "2:4 dora", "prefetched")
+CASES = ("plain", "lora", "dora", "plain again", "hook", "small layers", "fused", "2:4 lora", "2:4 dora", "prefetched")
 
 
 def start_comfyui(flags):
@@ -44,7 +44,7 @@ def limit_vram(nbytes):
     return replaced(ModelVBAR, "prioritize", capped) if comfy.memory_management.aimdo_enabled else vram_budget(nbytes)
 
 
-def run_cases(path):
+def run_cases(folder):
     """For each of CASES: the latent, the layers that missed the kernels, and the share of the model that is loaded."""
     import comfy.sd
     import torch
@@ -52,7 +52,10 @@ def run_cases(path):
     from support import models
     from support.patching import kernel_calls, layers, patch, sample, sample_with_hook, with_lora
 
-    source = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16})
+    def load(family):
+        return comfy.sd.load_diffusion_model(f"{folder}/{family}.safetensors", {"dtype": torch.bfloat16})
+
+    source = load("flux")
     patched, lora = patch(source, fuse_blocks=False), models.lora(source)
     pruned = patch(source, backend="sparse", fuse_blocks=False)
     dora = lora | {
@@ -68,21 +71,21 @@ def run_cases(path):
         lambda: (patched, lambda model, steps: sample_with_hook(model, lora)),
         lambda: (patch(source, min_features=16, overrides="* = int8_row", fuse_blocks=False), sample),
         lambda: (with_lora(patch(source), lora), sample),
-        lambda: (pruned, sample),
+        lambda: (with_lora(pruned, lora), sample),
         lambda: (with_lora(pruned, dora), sample),
-        lambda: (patch(models.load("minimax")), functools.partial(models.sample, family="minimax")),
+        lambda: (patch(load("minimax")), functools.partial(models.sample, family="minimax")),
     )
     results = {"dynamic": patched.is_dynamic()}
     for case, build in zip(CASES, runs, strict=True):
         model, run = build()
         with kernel_calls() as calls:
-            latent = run(model, steps=8)
+            latent = run(model, steps=4)
         missed = [name for name in layers(model) if not calls[name]]
         results[case] = latent, missed, model.loaded_size() / model.model_size()
     return results
 
 
-def main(path, output, budget, *flags):
+def main(folder, output, budget, *flags):
     sys.path[0] = str(Path(__file__).parents[1])
     from support import bootstrap
 
@@ -92,7 +95,7 @@ def main(path, output, budget, *flags):
     import torch
 
     with torch.inference_mode(), limit_vram(int(budget)) if int(budget) else contextlib.nullcontext():
-        torch.save(run_cases(path), output)
+        torch.save(run_cases(folder), output)
 
 
 if __name__ == "__main__":
