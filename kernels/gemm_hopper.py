@@ -26,7 +26,9 @@ def source(dtype: torch.dtype, width: int, rank_steps: int) -> str:
     stages = min((SHARED_BYTES - _EPILOGUE_BYTES - 16 * width) // (128 * (128 + width)), 8)
     defines = {"OUT": HALF_NAMES[dtype], "WIDTH": width, "STAGES": stages, "RANK_STEPS": rank_steps}
     prelude = wgmma_wrapper("mma_int8", width, "s8") + wgmma_wrapper("mma_float", width, HALF_NAMES[dtype])
-    return nvrtc.source("gemm_hopper.cu", defines={**defines, "SHARED_BYTES": SHARED_BYTES, **EXTRA}, prelude=prelude)
+    return nvrtc.source(
+        "hopper_ring.cuh", "gemm_hopper.cu", defines={**defines, "SHARED_BYTES": SHARED_BYTES, **EXTRA}, prelude=prelude
+    )
 
 
 @cache
@@ -70,11 +72,29 @@ def gemm_hopper(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, width: int = 0
 ) -> Tensor:
     """As `gemm_dense_ref`, for operands that `fits` accepts. `width` forces a tile."""
+    return launch(_kernels(a.device, out.dtype, rank_steps_for(epilogue)), a, a_scale, b, b_scale, epilogue, out, width)
+
+
+def rank_steps_for(epilogue: Epilogue) -> int:
+    rank = 0 if epilogue.t is None else epilogue.t.shape[1]
+    return 4 if rank > 32 else 2 if rank else 0
+
+
+def launch(
+    loaded: tuple[dict[int, Kernel], int],
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    epilogue: Epilogue,
+    out: Tensor,
+    width: int,
+) -> Tensor:
+    """Run a kernel built on `hopper_ring.cuh`. `loaded` is the kernels by width, and how many clusters fit."""
     bias, t, up, gate, residual = epilogue
-    device = a.device
-    index, (m, k), n = device.index, a.shape, b.shape[0]
+    index, (m, k), n = a.device.index, a.shape, b.shape[0]
     rank = 0 if t is None else t.shape[1]
-    kernels, clusters = _kernels(device, out.dtype, 4 if rank > 32 else 2 if rank else 0)
+    kernels, clusters = loaded
     width, blocks, band = schedule(m, n, clusters, width)
     t_map = up_map = NO_TENSOR_MAP
     if t is not None and up is not None:

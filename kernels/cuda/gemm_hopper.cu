@@ -10,70 +10,12 @@
 // Macros: OUT (bf16 or f16), WIDTH, STAGES, RANK_STEPS (16 ranks each, in a stage; 0 for no low-rank term).
 // Generated: mma_int8 and mma_float for WIDTH.
 
-struct Params {
-    TensorMap a, b, t, up;
-    const float* a_scale;
-    const float* b_scale;
-    const u16* bias;
-    const u16* gate;
-    const u16* residual;
-    u16* out;
-    i64 gate_stride, residual_stride, out_stride;
-    int m, n, k, rank;
-    int b_scale_stride;  // 0 for one scale a tensor
-    int tokens_per_gate;
-    int band;  // row tiles that are walked together, so that a wave's operands stay in L2
-};
-
-constexpr int ROWS = 128, DEPTH = 128;  // a stage holds DEPTH bytes of each row
-constexpr int A_BYTES = ROWS * DEPTH, STAGE_BYTES = A_BYTES + WIDTH * DEPTH;
 constexpr int CHUNKS = WIDTH / 32;
 constexpr int STAGING_PITCH = 80;  // 64 bytes a row, padded so that stmatrix meets no bank twice
 constexpr int STAGING = STAGES * STAGE_BYTES;
 constexpr int COLUMNS = STAGING + ROWS * STAGING_PITCH;  // scale and bias of each column, once for each warpgroup
 constexpr int OPERANDS = COLUMNS + 2 * WIDTH * 8;  // four slots of 16 bytes for each thread
-constexpr int FULL = OPERANDS + 4 * 256 * 16, EMPTY = FULL + 8 * STAGES;
-static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && EMPTY + 8 * STAGES <= SHARED_BYTES, "the tile does not fit");
-
-struct Ring {
-    u32 stage = 0, parity = 0;
-    __device__ void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
-// This block's first row and column in the cluster's `index`th tile; x is -1 past the last.
-DEVICE int2 tile_origin(const Params& p, int index) {
-    const int down = (p.m + 2 * ROWS - 1) / (2 * ROWS), across = (p.n + WIDTH - 1) / WIDTH;
-    if (index >= down * across) return make_int2(-1, 0);
-    const int band = index / (p.band * across), within = index - band * p.band * across;
-    const int height = min(p.band, down - band * p.band);
-    const int column = within / height, row = band * p.band + within - column * height;
-    // Odd bands run backwards, to start on the weights that are still cached.
-    return make_int2((2 * row + cluster_rank()) * ROWS, (band & 1 ? across - 1 - column : column) * WIDTH);
-}
-
-DEVICE void produce(const Params& p, u32 base) {
-    Ring ring;
-    const u32 half = cluster_rank() * (WIDTH / 2);
-    auto load = [&](const TensorMap& rows, const TensorMap& columns, int2 origin, int depth) {
-        const u32 stage = base + ring.stage * STAGE_BYTES, full = base + FULL + 8 * ring.stage;
-        mbarrier_wait(base + EMPTY + 8 * ring.stage, ring.parity ^ 1);
-        mbarrier_expect(full, STAGE_BYTES);
-        tma_load(stage, rows, full, depth, origin.x);
-        tma_multicast(stage + A_BYTES + half * DEPTH, columns, full, depth, origin.y + half, 0b11);
-        ring.advance();
-    };
-    for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
-        const int2 origin = tile_origin(p, index);
-        if (origin.x < 0) break;
-        for (int k = 0; k < p.k; k += DEPTH) load(p.a, p.b, origin, k);
-        if (RANK_STEPS)
-            for (int r = 0; r < p.rank; r += DEPTH / 2) load(p.t, p.up, origin, r);
-    }
-    // The other block arrives on our barriers, so this one must outlive its last arrivals.
-    for (int i = 0; i < STAGES; ++i, ring.advance()) mbarrier_wait(base + EMPTY + 8 * ring.stage, ring.parity ^ 1);
-}
+static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && OPERANDS + 4 * 256 * 16 <= FULL, "the tile does not fit");
 
 // A chunk is 32 columns of a warp's 16 rows. A lane writes 8 columns of two rows, 8 apart, and needs these for them.
 struct Operands { uint4 residual[2], gate[2]; };
@@ -202,15 +144,8 @@ DEVICE void consume(const Params& p, u32 base, int group) {
         // The sums are floats now, and the low-rank product comes through the same ring as 16-bit stages.
         for (int r = 0; r < p.rank; r += DEPTH / 2) {
             const u32 stage = base + ring.stage * STAGE_BYTES;
-            const u64 t = matrix_descriptor(stage + group * (A_BYTES / 2)), up = matrix_descriptor(stage + A_BYTES);
             mbarrier_wait(base + FULL + 8 * ring.stage, ring.parity);
-            pin_registers(sums);
-            wgmma_fence();
-#pragma unroll
-            for (int step = 0; step < RANK_STEPS; ++step) mma_float(sums, t + 2 * step, up + 2 * step, true);
-            wgmma_commit();
-            wgmma_wait<0>();
-            pin_registers(sums);
+            add_low_rank(sums, stage + group * (A_BYTES / 2), stage + A_BYTES);
             release(ring.stage);
             ring.advance();
         }
@@ -239,18 +174,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1) w
     extern __shared__ __align__(1024) u8 shared[];
     const u32 base = shared_address(shared);
     const int group = __shfl_sync(0xffffffff, threadIdx.x / 128, 0);  // tells the compiler that it is uniform
-    if (threadIdx.x == 0) {
-        tma_prefetch(p.a);
-        tma_prefetch(p.b);
-        for (int stage = 0; stage < STAGES; ++stage) {
-            mbarrier_init(base + FULL + 8 * stage, 1);
-            mbarrier_init(base + EMPTY + 8 * stage, 4);  // both warpgroups of both blocks
-        }
-        mbarrier_init_fence();
-    }
-    cluster_sync();
-    grid_dependency_release();
-    grid_dependency_wait();
+    open_ring(p, base, 1, 4);  // read by both warpgroups of both blocks
     if (group == 2) {
         yield_registers<24>();
         if (threadIdx.x < 256 + 32 && elect_one()) produce(p, base);
