@@ -29,11 +29,15 @@ def read_workflow(path: Path) -> Workflow:
     except (OSError, ValueError) as error:
         raise WorkflowError(f"cannot read {path}: {error}") from None
     nodes = list(workflow.values()) if isinstance(workflow, dict) else []
-    if not nodes or not all(isinstance(node, dict) and {"class_type", "inputs"} <= set(node) for node in nodes):
+    if not nodes or not all(map(_is_node, nodes)):
         raise WorkflowError(f"{path} is not in API format. In ComfyUI, choose File > Export (API).")
     if any(node["class_type"].startswith("W8A8") for node in nodes):
         raise WorkflowError(f"{path} already has a W8A8 node. Give the workflow without it: the demo adds its own.")
     return workflow
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
 
 
 def prepare(folder: Path, own_files: bool) -> Server:
