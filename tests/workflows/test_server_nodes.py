@@ -126,7 +126,7 @@ def test_saved_file_holds_the_lora_and_opens_in_both_loaders(bench):
     results = bench.latents(bench.sample(ours), bench.sample(bench.load("saved")))
 
     assert file.name.startswith("with lora") and file.suffix == ".safetensors"
-    assert safetensors.torch.load_file(file)["single_blocks.0.linear1.weight"].dtype == torch.int8
+    assert safetensors.torch.load_file(file)["model.diffusion_model.single_blocks.0.linear1.weight"].dtype == torch.int8
     assert max(relative_error(result, expected) for result in results) < INT8_ERROR
 
 
