@@ -9,6 +9,7 @@ import comfy.model_management
 import comfy.ops
 import comfy.utils
 import torch
+from comfy_aimdo import model_vbar
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -129,8 +130,15 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def _fetch(self, x: Tensor, compute: _Compute) -> Tensor:
         """Run `compute` with the weight and bias on x's device, for as long as ComfyUI lends them."""
-        if "_v" not in self.__dict__ and not self.bias_function:
-            return self._stream(x.device, compute)
+        state = self.__dict__
+        if not self.bias_function:
+            if "_v" not in state:
+                return self._stream(x.device, compute)
+            if self._hold_pages():
+                try:
+                    return compute(unwrap(state["_v_weight"]), state["_v_bias"])
+                finally:
+                    model_vbar.vbar_unpin(state["_v"])
         # Asking for the weight's own dtype keeps it quantized.
         weight, bias, loan = self._cast(x, self.dtype)
         try:
@@ -139,6 +147,22 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
             return compute(unwrap(weight), bias)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, loan)
+
+    def _hold_pages(self) -> bool:
+        """Under dynamic VRAM: pin the layer's pages, if they still hold what ComfyUI last put there.
+
+        This is the usual case, and ComfyUI's general path takes several times as long to find that out.
+        """
+        state = self.__dict__
+        filled = state.get("_v_signature")
+        if filled is None or state.get("_v_weight") is None or "_prefetch" in state:
+            return False
+        signature = model_vbar.vbar_fault(state["_v"])
+        if model_vbar.vbar_signature_compare(signature, filled):
+            return True
+        if signature is not None:
+            model_vbar.vbar_unpin(state["_v"])
+        return False
 
     def _stream(self, device: torch.device, compute: _Compute) -> Tensor:
         # Tensor by tensor on ComfyUI's offload stream. Copying the wrapped weight would stall on its scales.

@@ -8,7 +8,19 @@ import functools
 import sys
 from pathlib import Path
 
-CASES = ("plain", "lora", "dora", "plain again", "hook", "small layers", "fused", "2:4 lora", "2:4 dora", "prefetched")
+CASES = (
+    "plain",
+    "lora",
+    "dora",
+    "plain again",
+    "evicted",
+    "hook",
+    "small layers",
+    "fused",
+    "2:4 lora",
+    "2:4 dora",
+    "prefetched",
+)
 
 
 def start_comfyui(flags):
@@ -55,6 +67,10 @@ def run_cases(folder):
     def load(family):
         return comfy.sd.load_diffusion_model(f"{folder}/{family}.safetensors", {"dtype": torch.bfloat16})
 
+    def sample_after_eviction(model, steps):
+        model.partially_unload(model.offload_device, model.model_size() // 2)
+        return sample(model, steps=steps)
+
     source = load("flux")
     patched, lora = patch(source, fuse_blocks=False), models.lora(source)
     pruned = patch(source, backend="sparse", fuse_blocks=False)
@@ -68,6 +84,7 @@ def run_cases(folder):
         lambda: (with_lora(patched, lora), sample),
         lambda: (with_lora(patched, dora), sample),
         lambda: (patched, sample),
+        lambda: (patched, sample_after_eviction),
         lambda: (patched, lambda model, steps: sample_with_hook(model, lora)),
         lambda: (patch(source, min_features=16, overrides="* = int8_row", fuse_blocks=False), sample),
         lambda: (with_lora(patch(source), lora), sample),
