@@ -1,17 +1,23 @@
 """The block quantizer and GEMM against their references, in Triton's interpreter or on the GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from comfyui_w8a8.kernels.block_quant import block_quant
 from comfyui_w8a8.kernels.block_ref import block_quant_ref, gemm_block_ref
-from comfyui_w8a8.kernels.device import Card
+from comfyui_w8a8.kernels.device import Card, card
 from comfyui_w8a8.kernels.epilogue import Epilogue
 from comfyui_w8a8.kernels.gemm_block import block_tile, gemm_block
+from comfyui_w8a8.kernels.gemm_block_hopper import gemm_block_hopper
 from comfyui_w8a8.kernels.prologue import PLAIN, Prologue
 
 GEFORCE = Card("RTX 4090", "sm_89", 128, 99 << 10)
 RADEON = Card("RX 7900", "gfx1100", 48, 64 << 10)
+needs_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or card(torch.device("cuda", 0)).sm != 90, reason="needs a Hopper GPU"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -93,8 +99,38 @@ def test_gemm_applies_every_epilogue_term(kernel_device):
 
 
 @pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(1, 8, 16), (129, 136, 144), (301, 392, 512), (257, 128, 1424), (4099, 2056, 128), (4099, 2056, 896)],
+)
+def test_hopper_gemm_is_exact_and_stays_inside_its_output(m, n, k, dtype):
+    a, a_scale, b, b_scale = operands(m, n, k, 128, "cuda")
+    args = a, a_scale / 64, b, b_scale, Epilogue(torch.randint(-9, 9, (n,), device="cuda").to(dtype))
+    whole = torch.full((m + 1, n + 8), torch.nan, dtype=dtype, device="cuda")
+    out = gemm_block_hopper(*args, whole[:m, :n])
+    assert torch.equal(out, gemm_block_ref(*args, torch.empty_like(out)))
+    assert whole[m].isnan().all()
+    assert whole[:, n:].isnan().all()
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(("rank", "without"), [(16, "gate"), (32, "residual"), (80, "bias")])
+def test_hopper_gemm_applies_every_epilogue_term_in_place(rank, without):
+    m, n = 4098, 1160
+    epilogue = full_epilogue(m, n, rank, torch.half, "cuda")._replace(**{without: None})
+    args = *operands(m, n, 640, 128, "cuda", top=4), epilogue
+    expected = gemm_block_ref(*args, torch.empty(m, n, dtype=torch.half, device="cuda"))
+    out = torch.empty_like(expected) if epilogue.residual is None else epilogue.residual
+    torch.testing.assert_close(gemm_block_hopper(*args, out), expected, rtol=2e-3, atol=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [False, pytest.param(True, marks=needs_hopper)])
 @pytest.mark.parametrize(("m", "n", "k"), [(131200, 16, 16384), (32800, 65536, 128)])
-def test_offsets_past_two_to_the_31(m, n, k):
+def test_offsets_past_two_to_the_31(m, n, k, hopper):
     x = torch.zeros(m, k, dtype=torch.half, device="cuda")
     x[-2:].normal_()
     a, a_scale = block_quant(x)
@@ -102,6 +138,7 @@ def test_offsets_past_two_to_the_31(m, n, k):
     del x
     weight = operands(1, n, k, 128, "cuda", top=4)[2:]
     out = torch.empty(m, n, dtype=torch.half, device="cuda")
-    gemm_block(a, a_scale, *weight, Epilogue(), out, block_tile(GEFORCE, 128, m))
+    gemm = gemm_block_hopper if hopper else partial(gemm_block, tile=block_tile(card(out.device), 128, m))
+    gemm(a, a_scale, *weight, Epilogue(), out)
     expected = gemm_block_ref(a[-2:], a_scale[:, -2:], *weight, Epilogue(), torch.empty_like(out[-2:]))
     torch.testing.assert_close(out[-2:], expected, rtol=2e-3, atol=1e-3)

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import act_quant_cuda, gemm_hopper, nvrtc
+from comfyui_w8a8.kernels import act_quant_cuda, gemm_block_hopper, gemm_hopper, nvrtc
 from comfyui_w8a8.kernels.act_quant import act_quant
 from comfyui_w8a8.kernels.epilogue import Epilogue
 from comfyui_w8a8.kernels.gemm_dense import gemm_dense
@@ -62,3 +62,9 @@ def test_cuda_quantizer(arch):
     assert_clean(act_quant_cuda.source(bf16, 3072, 256, int8, norm="layer", scale=bf16, shift=bf16), arch)
     assert_clean(act_quant_cuda.source(bf16, 15360, 256, int8, act="gelu_tanh", head=3072), arch)
     assert_clean(act_quant_cuda.source(torch.float16, 320, 64, torch.float16, act="situ"), arch)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("dtype", "rank_steps"), [(torch.bfloat16, 0), (torch.float16, 2), (torch.bfloat16, 4)])
+def test_hopper_block_gemm(dtype, rank_steps):
+    assert_clean(gemm_block_hopper.source(dtype, rank_steps), "sm_90a")

@@ -1,0 +1,39 @@
+"""The block-scaled INT8 GEMM for Hopper: `cuda/gemm_block_hopper.cu`.
+
+Triton waits for each block's product before it scales it, which leaves its version no faster than bf16 on the H100.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from . import nvrtc
+from .driver import Kernel
+from .epilogue import HALF_NAMES, Epilogue
+from .gemm_hopper import SHARED_BYTES, launch, rank_steps_for
+from .wgmma import wgmma_wrapper
+
+BLOCK = 128
+
+
+def source(dtype: torch.dtype, rank_steps: int) -> str:
+    out = HALF_NAMES[dtype]
+    defines = {"OUT": out, "WIDTH": BLOCK, "STAGES": 5, "RANK_STEPS": rank_steps, "SHARED_BYTES": SHARED_BYTES}
+    prelude = wgmma_wrapper("mma_int8", BLOCK, "s8") + wgmma_wrapper("mma_float", BLOCK, out)
+    return nvrtc.source("hopper_ring.cuh", "gemm_block_hopper.cu", defines=defines, prelude=prelude)
+
+
+@cache
+def _kernels(device: torch.device, dtype: torch.dtype, rank_steps: int) -> tuple[dict[int, Kernel], int]:
+    kernel = Kernel(source(dtype, rank_steps), "w8a8_gemm_block_hopper", device, 384, SHARED_BYTES, overlap=True)
+    return {BLOCK: kernel}, kernel.resident_clusters(2)
+
+
+def gemm_block_hopper(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor
+) -> Tensor:
+    """As `gemm_block_ref` for blocks of 128, with contiguous scales and operands that `gemm_hopper.fits` accepts."""
+    return launch(_kernels(a.device, out.dtype, rank_steps_for(epilogue)), a, a_scale, b, b_scale, epilogue, out, BLOCK)
