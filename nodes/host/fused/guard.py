@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules import module as registry
 
-from ..layer import unhooked
-
 _HOST_PACKAGES = ("comfy.", "torch.", "einops.")
 
 
@@ -25,12 +23,11 @@ def stock_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get("w8a8_stock", type(module))
 
 
-class Layout(NamedTuple):
-    """A module's class, the methods of it that a fused forward stands in for, and the same for its children."""
-
+class _Part(NamedTuple):
+    parent: int  # its place in the list of modules, where the block itself is 0
+    name: str
     cls: type[nn.Module]
-    helpers: frozenset[str]
-    children: tuple[tuple[str, Layout], ...]
+    methods: frozenset[str]  # those that a fused forward stands in for
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -50,15 +47,20 @@ class Guard:
 
     def __init__(self, block: nn.Module) -> None:
         self._code: dict[tuple[Any, str], Any] = {}
-        self.layout = self._describe(block)
+        self._helpers = self._methods(block) - {"forward"}  # a forward patched onto the block is called instead
+        self._parts: list[_Part] = []
+        modules = [block]
+        for parent, module in enumerate(modules):
+            for name, child in module._modules.items():
+                if child is not None:
+                    self._parts.append(_Part(parent, name, type(child), self._methods(child)))
+                    modules.append(child)
 
-    def _describe(self, module: nn.Module) -> Layout:
+    def _methods(self, module: nn.Module) -> frozenset[str]:
         cls = stock_class(module)
         if not is_linear(module):
             self._follow(cls, "forward", cls)
-        helpers = frozenset(name for owner, name in self._code if owner is cls and name != "forward")
-        children = tuple((name, self._describe(child)) for name, child in module._modules.items() if child is not None)
-        return Layout(type(module), helpers, children)
+        return frozenset(name for owner, name in self._code if owner is cls) | {"forward"}
 
     def _follow(self, owner: Any, name: str, cls: type) -> None:
         """Remember a function, and the methods and module-level functions that model code reaches from it."""
@@ -88,19 +90,25 @@ class Guard:
         for (owner, name), function in self._code.items():
             if getattr(owner, name, None) is not function:
                 return f"{owner.__name__}.{name} has been replaced"
-        return _changed(block, self.layout)
+        if self._helpers and _is_patched(block, self._helpers):
+            return "one of their methods is patched"
+        children = [block._modules]
+        for parent, name, cls, methods in self._parts:
+            child = children[parent].get(name)
+            if type(child) is not cls:
+                return f"{name} has been replaced"
+            state = child.__dict__
+            if state["_forward_hooks"] or state["_forward_pre_hooks"]:
+                return f"{name} has a hook"
+            if not state.keys().isdisjoint(methods) and _is_patched(child, methods):
+                return f"{name} is patched"
+            children.append(state["_modules"])
+        return None
 
 
-def _changed(module: nn.Module, layout: Layout) -> str | None:
-    if layout.helpers and not layout.helpers.isdisjoint(module.__dict__):
-        return "a method is patched"
-    modules = module._modules
-    for name, inner in layout.children:
-        child = modules.get(name)
-        if child is None or type(child) is not inner.cls:
-            return f"{name} has been replaced"
-        if not unhooked(child):
-            return f"{name} has a hook or a patch"
-        if (inner.children or inner.helpers) and (reason := _changed(child, inner)):
-            return reason
-    return None
+def _is_patched(module: Any, methods: frozenset[str]) -> bool:
+    # ComfyUI takes a patch out by assigning the bound method back, so being in the instance's dict is not enough.
+    return any(
+        getattr(getattr(module, name), "__func__", None) is not getattr(type(module), name)
+        for name in methods & vars(module).keys()
+    )

@@ -39,10 +39,9 @@ def gated_mlp(first: Any, second: Any, act: str, down: Any, feed: Feed, sink: Si
 
 def affine(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """A norm's weight and bias, patched and on x's device."""
-    weight = getattr(norm, "weight", None)
+    weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
     if weight is None:
         return None, None
-    bias = norm.bias
     resident = weight.device == x.device and (bias is None or bias.device == x.device)
     if resident and weight.dtype == x.dtype and not (norm.weight_function or norm.bias_function):
         return weight, bias
