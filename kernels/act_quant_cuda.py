@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,21 +12,25 @@ from . import nvrtc
 from .device import card
 from .driver import Kernel
 from .epilogue import HALF_NAMES
-from .prologue import ACTIVATIONS, NORMS, PLAIN, Prologue
+from .memory import empty
+from .prologue import ACTIVATIONS, NORMS, Prologue
 from .rotation import GROUPS
 
 MAX_FEATURES = 32768  # what one block's registers hold
-_PARAMS = struct.Struct("<7Q4q2i2f")
+_PARAMS = struct.Struct("<7Q4q3i2f4x")
 _CODES = {torch.int8: 1, torch.float8_e4m3fn: 2}
 _ROTATIONS = (0, *GROUPS)
+_ABSENT = (0, 0, 1, None)
 
 
-def block_shape(k: int, norm: str | None) -> tuple[int, int]:
-    """Warps in a block and spans of 256 features for each."""
+def block_shape(k: int, norm: str | None) -> tuple[int, int, int]:
+    """Warps for a token, spans of 256 features for a warp, and tokens in a block."""
     spans = -(-k // 256)
+    if spans <= 5:  # blocks this small would finish faster than the GPU can start them
+        return 1, spans, 4
     # Measured on an H100: three spans a warp stream best, and a norm's extra reductions favour fewer warps.
     warps = min(-(-spans // (5 if norm else 3)), 32)
-    return warps, -(-spans // warps)
+    return warps, -(-spans // warps), 1
 
 
 def source(
@@ -42,7 +45,7 @@ def source(
     shift: torch.dtype | None = None,
     head: int = 0,
 ) -> str:
-    warps, spans = block_shape(k, norm)
+    warps, spans, tokens = block_shape(k, norm)
     defines = {
         "IN": HALF_NAMES[dtype],
         "MOD": HALF_NAMES.get(scale or shift or dtype, "f32"),
@@ -50,6 +53,7 @@ def source(
         "HEAD": head,
         "WARPS": warps,
         "SPANS": spans,
+        "TOKENS": tokens,
         "ACT": ACTIVATIONS[act].code if act else 0,
         "GATED": act is not None and ACTIVATIONS[act].gated,
         "NORM": NORMS[norm],
@@ -63,57 +67,57 @@ def source(
 
 
 @cache
-def _kernel(device: torch.device, *variant: Any) -> Kernel:
-    _, k, _, _, _, _, norm, *_ = variant
-    return Kernel(source(*variant), "w8a8_act_quant", device, 32 * block_shape(k, norm)[0], overlap=True)
-
-
-def fits(x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None) -> bool:
-    """Whether the kernel takes this call: 16-bit input, rows on 16-byte boundaries, and a row that fits a block."""
-    k = x.shape[1]
-    bits = x.data_ptr() | 2 * x.stride(0)
-    if prologue is not PLAIN:
-        k = prologue.features(k)
-        _, _, _, scale, shift, _, head = prologue
-        for tensor in (scale, shift, head):
-            if tensor is not None:
-                bits |= tensor.data_ptr() | 2 * tensor.stride(0) | 2 * tensor.shape[1]
-        if scale is not None and shift is not None and scale.dtype != shift.dtype:
-            return False
-    if dtype == torch.float8_e4m3fn:
-        if card(x.device).sm < 89:
-            return False
-    elif static_scale is not None or (dtype != torch.int8 and dtype != x.dtype):
-        return False
-    return x.dtype in HALF_NAMES and not (bits | 2 * k) & 15 and k <= MAX_FEATURES and rotation in _ROTATIONS
+def _kernel(
+    device: torch.device,
+    dtype: torch.dtype,
+    width: int,
+    rotation: int,
+    codes: torch.dtype,
+    static: bool,
+    act: str | None = None,
+    norm: str | None = None,
+    scale: torch.dtype | None = None,
+    shift: torch.dtype | None = None,
+    head: int = 0,
+) -> tuple[Kernel, int, int] | None:
+    """The kernel for an input of this `width`, the features that it writes, and the tokens in a block."""
+    k = Prologue(act).features(width) + head
+    rounds = card(device).sm >= 89 if codes == torch.float8_e4m3fn else codes in (torch.int8, dtype) and not static
+    shaped = not (k | head) & 7 and 0 < k <= MAX_FEATURES and rotation in _ROTATIONS
+    if not (rounds and shaped and dtype in HALF_NAMES and (scale is None or shift is None or scale == shift)):
+        return None
+    warps, _, tokens = block_shape(k, norm)
+    text = source(dtype, k, rotation, codes, static, act, norm, scale, shift, head)
+    return Kernel(text, "w8a8_act_quant", device, 32 * warps * tokens, overlap=True), k, tokens
 
 
 def act_quant_cuda(
     x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """As `act_quant_ref`, for a call that `fits` accepts."""
+) -> tuple[Tensor, Tensor] | None:
+    """As `act_quant_ref`, or None unless the input has 16 bits, its rows start on 16 bytes and one fits a block."""
     act, norm, eps, scale, shift, offset, head = prologue
-    m, k = x.shape
-    k = prologue.features(k)
-    device = x.device
-    codes = torch.empty(m, k, dtype=dtype, device=device)
-    scales = torch.empty(m, dtype=torch.float32, device=device)
-    if not m:
-        return codes, scales
-    scale_at, scale_stride, scale_rows, scale_dtype = _describe(scale)
-    shift_at, shift_stride, shift_rows, shift_dtype = _describe(shift)
-    head_at, head_stride, head_width = (0, 0, 0) if head is None else (head.data_ptr(), head.stride(0), head.shape[1])
+    (m, width), device, x_at, x_stride = x.shape, x.device, x.data_ptr(), x.stride(0)
+    scale_at, scale_stride, scale_rows, scale_dtype = _ABSENT if scale is None else _describe(scale)
+    shift_at, shift_stride, shift_rows, shift_dtype = _ABSENT if shift is None else _describe(shift)
+    head_at, head_stride, head_width = (0, 0, 0) if head is None else (head.data_ptr(), head.stride(0), head.size(1))
+    if (x_at | scale_at | shift_at | head_at) & 15 or (x_stride | scale_stride | shift_stride | head_stride) & 7:
+        return None
     static_at = 0 if static_scale is None else static_scale.data_ptr()
-    kernel = _kernel(
-        device, x.dtype, k, rotation, dtype, bool(static_at), act, norm, scale_dtype, shift_dtype, head_width
+    found = _kernel(
+        device, x.dtype, width, rotation, dtype, static_at > 0, act, norm, scale_dtype, shift_dtype, head_width
     )
-    params = _PARAMS.pack(
-        *(x.data_ptr(), head_at, scale_at, shift_at, static_at, codes.data_ptr(), scales.data_ptr()),
-        *(x.stride(0), head_stride, scale_stride, shift_stride, m // scale_rows, m // shift_rows, eps, offset),
-    )
-    kernel(m, params)
+    if found is None:
+        return None
+    kernel, k, tokens = found
+    codes, scales = empty((m, k), dtype, device), empty((m,), torch.float32, device)
+    if m:
+        params = _PARAMS.pack(
+            x_at, head_at, scale_at, shift_at, static_at, codes.data_ptr(), scales.data_ptr(),
+            x_stride, head_stride, scale_stride, shift_stride, m, m // scale_rows, m // shift_rows, eps, offset,
+        )  # fmt: skip
+        kernel(-(-m // tokens), params)
     return codes, scales
 
 
-def _describe(rows: Tensor | None) -> tuple[int, int, int, torch.dtype | None]:
-    return (0, 0, 1, None) if rows is None else (rows.data_ptr(), rows.stride(0), rows.shape[0], rows.dtype)
+def _describe(rows: Tensor) -> tuple[int, int, int, torch.dtype | None]:
+    return rows.data_ptr(), rows.stride(0), rows.size(0), rows.dtype

@@ -77,25 +77,26 @@ class Kernel:
         self.name, self.threads, self.shared = name, threads, shared
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._attributes = (ctypes.addressof(_OVERLAP), 1) if overlap and card(device).sm >= 90 else (0, 0)
-        self._context = _primary_context(self._index).value
         self._function = c_void_p()
-        self._launch, self._get_context = _cuda().cuLaunchKernelEx, _cuda().cuCtxGetCurrent
+        self._launch = _cuda().cuLaunchKernelEx
         module = _module(text, self._index)
         with _on_device(self._index):
             _check(_cuda().cuModuleGetFunction(byref(self._function), module, name.encode()), f"finding {name}")
-            _check(_cuda().cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE, shared), f"sizing {name}")
+            allowed = c_int()  # Kernels of one text share their function, so its limit may only ever rise
+            _cuda().cuFuncGetAttribute(byref(allowed), _MAX_DYNAMIC_SHARED_SIZE, self._function)
+            if shared > allowed.value:
+                _check(_cuda().cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE, shared), f"sizing {name}")
 
     def __call__(self, blocks: int, params: bytes, blocks_y: int = 1) -> None:
         """Launch on the device's current stream. `params` is the struct, packed with its tail padding."""
-        context = c_void_p()
-        self._get_context(byref(context))
-        if context.value != self._context:  # another GPU is current, or this thread has not used one yet
-            with _on_device(self._index):
-                return self(blocks, params, blocks_y)
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        index = self._index
+        stream = torch._C._cuda_getCurrentRawStream(index)
         config = _LAUNCH_CONFIG.pack(blocks, blocks_y, 1, self.threads, 1, 1, self.shared, stream, *self._attributes)
-        if status := self._launch(config, self._function, byref(c_char_p(params)), None):
-            _check(status, f"launching {self.name}")
+        arguments = byref(c_char_p(params))
+        # A launch fails, harmlessly, on a thread that has not used the GPU yet and so has no context.
+        if index != torch._C._cuda_getDevice() or self._launch(config, self._function, arguments, None):
+            with _on_device(index):
+                _check(self._launch(config, self._function, arguments, None), f"launching {self.name}")
 
     def resident_clusters(self, cluster: int) -> int:
         """How many clusters of `cluster` blocks the device holds at once."""

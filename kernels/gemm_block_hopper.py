@@ -13,7 +13,7 @@ from torch import Tensor
 from . import nvrtc
 from .driver import Kernel
 from .epilogue import HALF_NAMES, Epilogue
-from .gemm_hopper import SHARED_BYTES, launch, rank_steps_for
+from .gemm_hopper import SHARED_BYTES, launch
 from .wgmma import wgmma_wrapper
 
 BLOCK = 128
@@ -34,6 +34,6 @@ def _kernels(device: torch.device, dtype: torch.dtype, rank_steps: int) -> tuple
 
 def gemm_block_hopper(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor
-) -> Tensor:
-    """As `gemm_block_ref` for blocks of 128, with contiguous scales and operands that `gemm_hopper.fits` accepts."""
-    return launch(_kernels(a.device, out.dtype, rank_steps_for(epilogue)), a, a_scale, b, b_scale, epilogue, out, BLOCK)
+) -> Tensor | None:
+    """As `gemm_block_ref` for blocks of 128, with contiguous scales; None for operands that it does not take."""
+    return launch(_kernels, a, a_scale, b, b_scale, epilogue, out, BLOCK)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import nvrtc
-from .driver import NO_TENSOR_MAP, Kernel, tensor_map
+from .driver import Kernel, tensor_map
 from .epilogue import HALF_NAMES, Epilogue
 from .wgmma import wgmma_wrapper
 
 WIDTHS = (256, 224, 192, 160, 128, 64)
 SHARED_BYTES = 227 << 10
 _EPILOGUE_BYTES = 128 * 80 + 4 * 256 * 16 + 128  # staging, operand slots and barriers
-_PARAMS = struct.Struct("<128s128s128s128s6Q3q7i28x")
-EXTRA: dict[str, object] = {"STORE(p,v)": "*(p)=(v)"}
-BAND = 8
+_PARAMS, _SIZES = struct.Struct("<128s128s128s128s6Q3q56s"), struct.Struct("<7i")
+# (device, dtype, RANK_STEPS) -> the kernels by width, and how many clusters the device holds
+Loader = Callable[[torch.device, torch.dtype, int], tuple[dict[int, Kernel], int]]
+EXTRA: dict[str, object] = {"AHEAD": 1, "PREFETCH": 2, "EVERY": 1}
+BAND = 8  # row tiles; a wave of 66 clusters then covers a near square, which reads the least
 
 
 def source(dtype: torch.dtype, width: int, rank_steps: int) -> str:
@@ -41,7 +45,6 @@ def _kernels(device: torch.device, dtype: torch.dtype, rank_steps: int) -> tuple
     return dict(zip(WIDTHS, kernels, strict=True)), kernels[0].resident_clusters(2)
 
 
-@lru_cache(maxsize=4096)
 def schedule(m: int, n: int, clusters: int, width: int = 0) -> tuple[int, int, int]:
     """The tile width, the number of blocks and the band height that should finish first."""
     down = -(-m // 256)
@@ -56,66 +59,86 @@ def schedule(m: int, n: int, clusters: int, width: int = 0) -> tuple[int, int, i
     return width, 2 * min(down * -(-n // width), clusters), -(-down // bands)
 
 
-def fits(a: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor) -> bool:
-    """Whether the kernel takes these operands: one 16-bit dtype, and every row on a 16-byte boundary."""
-    dtype = out.dtype
-    bits = a.data_ptr() | b.data_ptr() | a.stride(0) | b.stride(0) | 2 * b.shape[0]
-    for tensor in (out, *epilogue):
-        if tensor is not None:
-            if tensor.dtype != dtype:
-                return False
-            bits |= tensor.data_ptr() | (2 * tensor.stride(0) if tensor.dim() == 2 else 0)
-    return dtype in HALF_NAMES and not bits & 15 and b.dtype == torch.int8 and b_scale.dtype == torch.float32
-
-
 def gemm_hopper(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, width: int = 0
-) -> Tensor:
-    """As `gemm_dense_ref`, for operands that `fits` accepts. `width` forces a tile."""
-    return launch(_kernels(a.device, out.dtype, rank_steps_for(epilogue)), a, a_scale, b, b_scale, epilogue, out, width)
+) -> Tensor | None:
+    """As `gemm_dense_ref`, or None for operands that the kernel does not take. `width` forces a tile."""
+    return launch(_kernels, a, a_scale, b, b_scale, epilogue, out, width)
 
 
-def rank_steps_for(epilogue: Epilogue) -> int:
-    rank = 0 if epilogue.t is None else epilogue.t.shape[1]
-    return 4 if rank > 32 else 2 if rank else 0
+class _Plan(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    operand_map: Callable[[int, bool], bytes]  # (address, whether it is b) -> its tensor map
+    side_map: Callable[[int, bool], bytes]  # the same for t and up
+    sizes: bytes  # the end of the parameters
+
+
+@lru_cache(maxsize=512)
+def _plan(
+    load: Loader,
+    device: torch.device,
+    dtype: torch.dtype,
+    shapes: tuple[torch.Size, torch.Size],
+    strides: tuple[int, int],
+    rank: int,
+    scales: int,
+    gates: int,
+    width: int,
+) -> _Plan | None:
+    """All that follows from the shapes. Addresses are no part of it, so weights may move between calls."""
+    (m, k), (n, _) = shapes
+    if dtype not in HALF_NAMES or (strides[0] | strides[1] | 2 * n) & 15:
+        return None
+    kernels, clusters = load(device, dtype, 4 if rank > 32 else 2 if rank else 0)
+    width, blocks, band = schedule(m, n, clusters, width)
+
+    def maps(element_bytes: int, depth: int, pitches: tuple[int, int]) -> Callable[[int, bool], bytes]:
+        @lru_cache(maxsize=1024)
+        def describe(address: int, weights: bool) -> bytes:
+            rows, box = (n, width // 2) if weights else (m, 128)
+            layout = (depth, rows), (pitches[weights],), (128 // element_bytes, box)
+            return tensor_map(device.index, address, element_bytes, *layout)
+
+        return describe
+
+    sizes = _SIZES.pack(m, n, k, rank, scales > 1, m // gates, band)
+    return _Plan(kernels[width], blocks, maps(1, k, strides), maps(2, rank, (2 * rank, 2 * rank)), sizes)
 
 
 def launch(
-    loaded: tuple[dict[int, Kernel], int],
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    epilogue: Epilogue,
-    out: Tensor,
-    width: int,
-) -> Tensor:
-    """Run a kernel built on `hopper_ring.cuh`. `loaded` is the kernels by width, and how many clusters fit."""
+    load: Loader, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, width: int
+) -> Tensor | None:
+    """Run a kernel built on `hopper_ring.cuh`, if all floats have one 16-bit dtype and all rows start on 16 bytes."""
     bias, t, up, gate, residual = epilogue
-    index, (m, k), n = a.device.index, a.shape, b.shape[0]
-    rank = 0 if t is None else t.shape[1]
-    kernels, clusters = loaded
-    width, blocks, band = schedule(m, n, clusters, width)
-    t_map = up_map = NO_TENSOR_MAP
+    dtype = out.dtype
+    fit = b.dtype is torch.int8 and b_scale.dtype is torch.float32
+    bias_at = gate_at = residual_at = t_at = up_at = gate_stride = residual_stride = rank = 0
+    gates = 1
+    if bias is not None:
+        bias_at, fit = bias.data_ptr(), fit and bias.dtype is dtype
+    if gate is not None:
+        gate_at, gates, fit = gate.data_ptr(), gate.size(0), fit and gate.dtype is dtype
+        gate_stride = gate.stride(0) if gates > 1 else 0
+    if residual is not None:
+        residual_at, residual_stride, fit = residual.data_ptr(), residual.stride(0), fit and residual.dtype is dtype
     if t is not None and up is not None:
-        t_map = tensor_map(index, t.data_ptr(), 2, (rank, m), (2 * rank,), (64, 128))
-        up_map = tensor_map(index, up.data_ptr(), 2, (rank, n), (2 * rank,), (64, width // 2))
-    gates = 1 if gate is None else gate.shape[0]
-    params = _PARAMS.pack(
-        tensor_map(index, a.data_ptr(), 1, (k, m), (a.stride(0),), (128, 128)),
-        tensor_map(index, b.data_ptr(), 1, (k, n), (b.stride(0),), (128, width // 2)),
-        t_map,
-        up_map,
-        a_scale.data_ptr(),
-        b_scale.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        0 if gate is None else gate.data_ptr(),
-        0 if residual is None else residual.data_ptr(),
-        out.data_ptr(),
-        0 if gate is None or gates == 1 else gate.stride(0),
-        0 if residual is None else residual.stride(0),
-        out.stride(0),
-        *(m, n, k, rank, b_scale.numel() > 1, m // gates, band),
+        t_at, up_at, rank, fit = t.data_ptr(), up.data_ptr(), t.size(1), fit and t.dtype is up.dtype is dtype
+    a_at, b_at, out_at, out_stride = a.data_ptr(), b.data_ptr(), out.data_ptr(), out.stride(0)
+    addresses = a_at | b_at | out_at | bias_at | gate_at | residual_at | t_at | up_at
+    if not fit or addresses & 15 or (out_stride | gate_stride | residual_stride) & 7:
+        return None
+    plan = _plan(
+        load, a.device, dtype, (a.shape, b.shape), (a.stride(0), b.stride(0)), rank, b_scale.numel(), gates, width
     )
-    kernels[width](blocks, params)
+    if plan is None:
+        return None
+    kernel, blocks, operand_map, side_map, sizes = plan
+    params = _PARAMS.pack(
+        operand_map(a_at, False), operand_map(b_at, True),
+        side_map(t_at, False) if rank else b"", side_map(up_at, True) if rank else b"",
+        a_scale.data_ptr(), b_scale.data_ptr(), bias_at, gate_at, residual_at, out_at,
+        gate_stride, residual_stride, out_stride, sizes,
+    )  # fmt: skip
+    kernel(blocks, params)
     return out

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .device import card
 from .launch import Launcher
+from .memory import empty
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -33,7 +34,10 @@ def _project_codes_kernel(
     sums = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for start in range(0, k, BLOCK_K):
         factors = tl.load(down + start, depths[:, None] < k - start, 0.0)
-        sums = tl.dot(tl.load(a + start, depths[None, :] < k - start, 0).to(factors.dtype), factors, sums)
+        codes = tl.load(a + start, depths[None, :] < k - start, 0).to(tl.int32)
+        # Through the mantissa of 1.5 * 2^23: the GPU's own conversion from 8 bits runs at an eighth of the rate.
+        values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+        sums = tl.dot(values.to(factors.dtype), factors, sums)
     sums *= tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     inside = (rows < m)[:, None] & (ranks < rank)[None, :]
     tl.store(t + rows[:, None] * rank + ranks[None, :], sums.to(t.dtype.element_ty), inside)
@@ -54,7 +58,7 @@ def _launcher(device: torch.device, ranks: int, element_bytes: int) -> Launcher:
 def project_codes(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
     """As `project_codes_ref`, for contiguous operands. `down` must be rotated as the codes are."""
     (m, k), rank = a.shape, down.shape[0]
-    t = torch.empty(m, rank, dtype=down.dtype, device=a.device)
+    t = empty((m, rank), down.dtype, a.device)
     launch = _launcher(a.device, 32 if rank <= 32 else 64 if rank <= 64 else 128, down.element_size())
     programs = -(-m // launch.constants["BLOCK_M"]) * -(-rank // launch.constants["BLOCK_R"])
     launch(a.device, (programs,), a, a_scale, down, t, m, k, rank)

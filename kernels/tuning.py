@@ -35,8 +35,8 @@ Gemm = Callable[[Tensor, Tensor, Tensor, Tensor, Epilogue, Tensor, Tile], Tensor
 # One list for each bucket, the likeliest first. NVIDIA's fit GeForce's 99 KiB of shared memory, AMD's 64 KiB.
 _NVIDIA = (
     (Tile(64, 64, 128, 4, 4), Tile(32, 64, 256, 4, 3), Tile(64, 128, 128, 4, 3)),
-    (Tile(128, 128, 64, 4, 4), Tile(64, 128, 128, 4, 3), Tile(128, 128, 128, 8, 3)),
-    (Tile(128, 128, 64, 4, 4), Tile(128, 256, 64, 8, 4), Tile(256, 128, 64, 8, 4), Tile(128, 128, 128, 8, 3)),
+    (Tile(128, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3), Tile(128, 128, 64, 4, 4)),
+    (Tile(128, 128, 128, 4, 3), Tile(128, 128, 64, 4, 4), Tile(256, 128, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
 )
 _AMD = (  # never timed
     (Tile(64, 64, 64, 4, 2), Tile(32, 64, 128, 4, 2)),

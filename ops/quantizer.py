@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels import act_quant_cuda, nvrtc
+from ..kernels import nvrtc
+from ..kernels.act_quant_cuda import act_quant_cuda
 from ..kernels.device import card, is_capturing, triton_obstacle
 from ..kernels.prologue import Prologue, act_quant_ref
 from .selfcheck import failure, noise, warn_once
@@ -17,7 +19,7 @@ Quantizer = Callable[[Tensor, Prologue, int, torch.dtype, "Tensor | None"], tupl
 _LARGEST_KERNEL_ROTATION = 4096
 
 
-def _self_check(quantizer: Quantizer, device: torch.device) -> str | None:
+def _self_check(quantizer: Callable[..., Any], device: torch.device) -> str | None:
     def trial() -> tuple[Tensor, Tensor]:
         x, prologue = noise(5, 2560).half(), Prologue(act="swiglu")
         x[3] = 0
@@ -39,7 +41,7 @@ def _triton_quantizer(
 def cuda_quantizer_obstacle(device: torch.device) -> str | None:
     if card(device).sm < 80:
         return "it needs an NVIDIA card from the RTX 30 series on"
-    return nvrtc.obstacle() or _self_check(act_quant_cuda.act_quant_cuda, device)
+    return nvrtc.obstacle() or _self_check(act_quant_cuda, device)
 
 
 @cache
@@ -59,8 +61,8 @@ def quantizer_for(device: torch.device) -> Quantizer:
     def quantize(
         x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        if cuda_obstacle is None and act_quant_cuda.fits(x, prologue, rotation, dtype, static_scale):
-            return act_quant_cuda.act_quant_cuda(x, prologue, rotation, dtype, static_scale)
+        if cuda_obstacle is None and (result := act_quant_cuda(x, prologue, rotation, dtype, static_scale)):
+            return result
         if reason := triton_quantizer_obstacle(device):
             warn_once(f"quantizing activations in plain torch, which is slower: {reason}")
         elif rotation <= _LARGEST_KERNEL_ROTATION:

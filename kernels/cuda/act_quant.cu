@@ -1,9 +1,9 @@
-// The per-token quantizer: prologue, rotation, absmax and rounding in one pass. A block keeps one token in
+// The per-token quantizer: prologue, rotation, absmax and rounding in one pass. A token stays in
 // registers; each warp takes SPANS spans of 256 features, 8 to a lane.
 //
 // Macros: IN and MOD (types of x and of scale and shift), K (features out), HEAD (how many of them come from `head`),
-// WARPS, SPANS, ACT and NORM (codes of prologue.py), GATED, SCALE, SHIFT, ROTATION, STATIC_SCALE, and CODES
-// (0: IN, unscaled; 1: INT8; 2: E4M3).
+// WARPS (for a token), SPANS, TOKENS (in a block; 1 unless WARPS is), ACT and NORM (codes of prologue.py), GATED,
+// SCALE, SHIFT, ROTATION, STATIC_SCALE, and CODES (0: IN, unscaled; 1: INT8; 2: E4M3).
 
 struct Params {
     const u8 *x, *head, *scale, *shift;
@@ -11,7 +11,7 @@ struct Params {
     u8* codes;
     float* scales;
     i64 x_stride, head_stride, scale_stride, shift_stride;  // in elements
-    int tokens_per_scale, tokens_per_shift;
+    int tokens, tokens_per_scale, tokens_per_shift;
     float eps, offset;
 };
 
@@ -132,13 +132,14 @@ DEVICE u32 four_codes(const float* v, float inverse) {
 #define EACH_SPAN _Pragma("unroll") for (int s = 0, column = first; s < SPANS; ++s, column += 256 * WARPS)
 #define EACH_VALUE _Pragma("unroll") for (int i = 0; i < 8; ++i)
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) w8a8_act_quant(const __grid_constant__ Params p) {
-    const int token = blockIdx.x, lane = threadIdx.x % 32;
+extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_act_quant(const __grid_constant__ Params p) {
+    const int token = blockIdx.x * TOKENS + (TOKENS > 1 ? threadIdx.x / 32 : 0), lane = threadIdx.x % 32;
     // Lanes are shuffled within a span so that the digits fall where Mixer wants them.
-    const int first = threadIdx.x / 32 * 256 + lane / 8 * 64 + lane % 4 * 16 + lane / 4 % 2 * 8;
+    const int first = threadIdx.x / 32 % WARPS * 256 + lane / 8 * 64 + lane % 4 * 16 + lane / 4 % 2 * 8;
     auto inside = [](int s, int column) { return (s + 1) * 256 * WARPS <= K || column < K; };
     grid_dependency_release();
     grid_dependency_wait();
+    if (TOKENS > 1 && token >= p.tokens) return;
 
     uint4 raw[SPANS], second[SPANS];
     EACH_SPAN {
@@ -203,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) w8a8_act_quant(const __
         EACH_SPAN EACH_VALUE largest = max_nan(largest, fabsf(v[s][i]));
         scale = max_nan(reduce<true, 2>(largest) * (CODES == 2 ? 1.f / 448 : 1.f / 127), 1e-30f);
     }
-    if (threadIdx.x == 0) p.scales[token] = STATIC_SCALE ? scale : scale * GAIN;
+    if (threadIdx.x % (32 * WARPS) == 0) p.scales[token] = STATIC_SCALE ? scale : scale * GAIN;
     const float inverse = __fdividef(1.f, scale);
     EACH_SPAN if (inside(s, column)) *(uint2*)(row + column) = make_uint2(four_codes(v[s], inverse), four_codes(v[s] + 4, inverse));
 }

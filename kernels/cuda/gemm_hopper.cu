@@ -55,7 +55,7 @@ DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chu
             const uint4 g = with.gate[h], r = with.residual[h];
             y = make_uint4(OUT::fma2(y.x, g.x, r.x), OUT::fma2(y.y, g.y, r.y), OUT::fma2(y.z, g.z, r.z), OUT::fma2(y.w, g.w, r.w));
         }
-        if (at.x + 8 * h < p.m && at.y < p.n) STORE((uint4*)(p.out + (at.x + 8 * h) * p.out_stride + at.y), y);
+        if (at.x + 8 * h < p.m && at.y < p.n) *(uint4*)(p.out + (at.x + 8 * h) * p.out_stride + at.y) = y;
     }
 }
 
@@ -72,6 +72,23 @@ DEVICE void consume(const Params& p, u32 base, int group) {
     };
     // A load from global memory takes longer than a stage's MMAs, so each chunk's operands are sent for a chunk early.
     const uint4 zeros = make_uint4(0, 0, 0, 0), ones = make_uint4(OUT::ONES, OUT::ONES, OUT::ONES, OUT::ONES);
+#if AHEAD
+    uint4 ahead[2] = {zeros, zeros};
+    auto send_for = [&](int chunk) {
+        each_operand(p, lane_origin(finished, chunk), [&](int i, const u16* from) {
+            if (i < 2) ahead[i] = __ldcg((const uint4*)from);
+            else if (i == 2) asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+        });
+    };
+    auto write_next = [&] {
+        Operands with = {{ahead[0], ahead[1]}, {ones, ones}};
+        each_operand(p, lane_origin(finished, written), [&](int i, const u16* from) {
+            if (i >= 2) with.gate[i % 2] = __ldg((const uint4*)from);
+        });
+        write_chunk(p, packed, written, lane_origin(finished, written), staging, with);
+        if (++written < CHUNKS) send_for(written);
+    };
+#else
     auto slot = [&](int i) { return base + OPERANDS + (i * 256 + threadIdx.x) * 16; };
     for (int i = 0; i < 4; ++i) store_shared(slot(i), i < 2 ? zeros : ones);
     auto send_for = [&](int chunk) {
@@ -86,6 +103,7 @@ DEVICE void consume(const Params& p, u32 base, int group) {
         write_chunk(p, packed, written, lane_origin(finished, written), staging, with);
         if (++written < CHUNKS) send_for(written);
     };
+#endif
 
     for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
         int2 origin = tile_origin(p, index);
@@ -113,8 +131,12 @@ DEVICE void consume(const Params& p, u32 base, int group) {
             if (k) release(previous);
             previous = ring.stage;
             ring.advance();
-            if (written < CHUNKS) write_next();
-            if (k == prefetch_at && origin.x + lane % 16 < p.m)
+            if (written < CHUNKS && (EVERY == 1 || p.k < 18 * DEPTH || k & DEPTH)) write_next();
+            if (PREFETCH == 2 && p.residual) {
+                const int row = origin.x + (p.k - 1 - k) / DEPTH, column = origin.y + lane * 64;
+                if (row < min(origin.x + 16, p.m) && column < min(origin.y + WIDTH, p.n)) prefetch_l2(p.residual + row * p.residual_stride + column);
+            }
+            if (PREFETCH == 1 && k == prefetch_at && origin.x + lane % 16 < p.m)
                 for (int column = origin.y + lane / 16 * 64; column < min(origin.y + WIDTH, p.n); column += 128)
                     prefetch_l2(p.residual + (origin.x + lane % 16) * p.residual_stride + column);
         }

@@ -8,7 +8,6 @@ from torch import Tensor
 from ...kernels.device import card, triton_obstacle
 from ...kernels.epilogue import Epilogue
 from ...kernels.gemm_block_hopper import BLOCK, gemm_block_hopper
-from ...kernels.gemm_hopper import fits
 from ...kernels.prologue import PLAIN
 from ..feed import Feed, Sink
 from ..schemes.block import BLOCK_SCHEMES, TILED
@@ -38,8 +37,8 @@ def quantize_input(feed: Feed, block: int, tiled: bool) -> tuple[Tensor, Tensor]
 def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor, block: int) -> Tensor:
     """`gemm_block_ref` on the fastest kernel that takes these operands."""
     facts = card(a.device)
-    if facts.sm == 90 and block == BLOCK and fits(a, b, b_scale, epilogue, out):
-        return gemm_block_hopper(a, a_scale, b, b_scale, epilogue, out)
+    if facts.sm == 90 and block == BLOCK and gemm_block_hopper(a, a_scale, b, b_scale, epilogue, out) is not None:
+        return out
     from ...kernels.gemm_block import block_tile, gemm_block
 
     return gemm_block(a, a_scale, b, b_scale, epilogue, out, block_tile(facts, block, a.shape[0]))

@@ -7,9 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...kernels import gemm_hopper, nvrtc
+from ...kernels import nvrtc
 from ...kernels.device import card, is_capturing, triton_obstacle
 from ...kernels.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.gemm_hopper import gemm_hopper
 from ...kernels.prologue import round_rows
 from ...kernels.tuning import choose_tile
 from ..feed import Feed, Sink
@@ -29,9 +30,10 @@ def hopper_ready(device: torch.device) -> bool:
 
     def trial() -> tuple[Tensor, Tensor]:
         (a, a_scale), (b, b_scale) = round_rows(noise(300, 656)), round_rows(noise(328, 656, seed=1))
-        operands, out = (a, a_scale[:, 0], b, b_scale), torch.empty(300, 328, dtype=torch.float16, device="cpu")
+        operands, out = (a, a_scale[:, 0], b, b_scale), torch.zeros(300, 328, dtype=torch.float16, device="cpu")
         a, a_scale, b, b_scale = (operand.to(device) for operand in operands)
-        result = gemm_hopper.gemm_hopper(a, a_scale, b, b_scale, Epilogue(), out.to(device))
+        result = out.to(device)
+        gemm_hopper(a, a_scale, b, b_scale, Epilogue(), result)
         return result, gemm_dense_ref(*operands, Epilogue(), out)
 
     reason = nvrtc.obstacle() or (None if is_capturing(device) else failure(trial, tolerance=1e-3))
@@ -43,8 +45,8 @@ def hopper_ready(device: torch.device) -> bool:
 def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilogue, out: Tensor) -> Tensor:
     """`gemm_dense_ref` on the fastest kernel that takes these operands."""
     device = a.device
-    if hopper_ready(device) and gemm_hopper.fits(a, b, b_scale, epilogue, out):
-        return gemm_hopper.gemm_hopper(a, a_scale, b, b_scale, epilogue, out)
+    if hopper_ready(device) and gemm_hopper(a, a_scale, b, b_scale, epilogue, out) is not None:
+        return out
     from ...kernels.gemm_dense import gemm_dense
 
     return gemm_dense(a, a_scale, b, b_scale, epilogue, out, choose_tile(gemm_dense, device, a.shape[0]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernels.device import triton_obstacle
 from ...kernels.epilogue import Epilogue
+from ...kernels.memory import empty
 from ...kernels.prologue import PLAIN
 from ..feed import Feed, Sink, as_rows
 from ..quantizer import triton_quantizer_obstacle
@@ -55,7 +56,7 @@ def epilogue_for(
         if sink.out is not None and sink.out.dtype == x.dtype and _is_rows(sink.out):
             out = residual if sink.out is sink.residual else _checked("output", as_rows(sink.out), tokens, width)
     if out is None:
-        out = torch.empty(tokens, width, dtype=x.dtype, device=x.device)
+        out = empty((tokens, width), x.dtype, x.device)
     return Epilogue(bias, t, up, gate, residual), out
 
 

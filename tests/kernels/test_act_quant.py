@@ -3,19 +3,14 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import act_quant_cuda
 from comfyui_w8a8.kernels.act_quant import act_quant
+from comfyui_w8a8.kernels.act_quant_cuda import act_quant_cuda
 from comfyui_w8a8.kernels.prologue import ACTIVATIONS, PLAIN, Prologue, act_quant_ref
 from comfyui_w8a8.kernels.rotation import rotation_group
 from comfyui_w8a8.ops.selfcheck import noise
 
 
-def cuda_kernel(*call):
-    assert act_quant_cuda.fits(*call)
-    return act_quant_cuda.act_quant_cuda(*call)
-
-
-@pytest.fixture(params=[act_quant, pytest.param(cuda_kernel, marks=pytest.mark.gpu)], ids=["triton", "cuda"])
+@pytest.fixture(params=[act_quant, pytest.param(act_quant_cuda, marks=pytest.mark.gpu)], ids=["triton", "cuda"])
 def kernel(request):
     return request.param
 
@@ -38,7 +33,7 @@ def check(kernel, x, prologue=PLAIN, rotation=0, rows=slice(None)):
 
 @pytest.mark.parametrize("k", [8, 48, 200, 320, 768, 3072, 13824, 20480])
 def test_widths(kernel, half, k):
-    check(kernel, half(3, k), rotation=rotation_group(k))
+    check(kernel, half(5, k), rotation=rotation_group(k))
 
 
 @pytest.mark.parametrize(("k", "rotation"), [(1, 0), (131, 0), (36, 4), (2048, 1024), (65536, 256)])

@@ -20,8 +20,8 @@ hopper_only = pytest.mark.skipif(
 
 
 def hopper(a, a_scale, b, b_scale, epilogue, out, **tile):
-    assert gemm_hopper.fits(a, b, b_scale, epilogue, out)
-    return gemm_hopper.gemm_hopper(a, a_scale, b, b_scale, epilogue, out, **tile)
+    assert gemm_hopper.gemm_hopper(a, a_scale, b, b_scale, epilogue, out, **tile) is out
+    return out
 
 
 @pytest.fixture(params=[portable, pytest.param(hopper, marks=hopper_only)], ids=["portable", "hopper"])
