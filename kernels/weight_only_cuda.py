@@ -35,6 +35,7 @@ def split_warps(layout: Layout, processors: int) -> int:
 def _kernel(layout: Layout, dtype: torch.dtype, device: torch.device) -> Kernel:
     warps = split_warps(layout, card(device).processors)
     text = source(dtype, layout.bits, layout.group, layout.sparse)
+    text += f"// {warps} warps"  # a module of its own, since the shared-memory limit is set on the function
     return Kernel(text, "weight_only", device, 32 * warps, warps * TOKENS * (16 * TILES + 4) * 4)
 
 
