@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from support import models
+from support import files, models
 from support.patching import flux, gain, kernel_calls, layers, patch, sample, vram_budget, with_lora
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
+folder = pytest.fixture(files.folder)
 
 PRUNED = {"backend": "sparse", "sparse_min_k": 0}
 # The options, and the most that two steps may differ from float.
@@ -34,6 +35,14 @@ def test_sampling_with_a_lora_resident_and_offloaded(case):
     with vram_budget(0), kernel_calls() as calls:
         assert torch.equal(sample(styled), expected)
     assert styled.model.model_lowvram and all(calls[name] == 2 for name in layers(styled))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_saved_model_samples_the_same(case, folder):
+    patched = patch(flux(), **CASES[case][0])
+    again, _ = folder.load(folder.save(patched))
+    assert [layer.format for layer in layers(again).values()] == [layer.format for layer in layers(patched).values()]
+    assert torch.equal(sample(again), sample(patched))
 
 
 def test_the_small_card_recipe_reaches_exactly_the_modulation_layers():
