@@ -17,9 +17,12 @@ from ...kernels.prologue import round_rows
 from ...kernels.rotation import rotate
 from ..schemes import dequantize, quantize
 from ..weights import WeightFormat
+from .rounding import can_compensate
 from .statistics import LayerStats
 
-_PRUNING_NOISE = 0.04  # for each unit of unpredictable input; a rough fit to the end error of a pruned flan-t5-small
+# Both are rough, and were chosen on the flan-t5 encoders and dinov2-small.
+_PRUNING_NOISE = 0.06  # for each unit of unpredictable input
+_LEFT_BY_COMPENSATION = 0.6  # of the error power of rounding to nearest
 
 
 def work(stats: LayerStats) -> float:
@@ -52,12 +55,15 @@ def _rounded_input(x: Tensor, fmt: WeightFormat) -> Tensor:
 
 
 def format_noise(stats: LayerStats, fmt: WeightFormat) -> float:
-    """Measured on the excerpt of the weight, rounded to nearest; plus the estimate for pruning if `fmt` is 2:4."""
+    """Measured on the excerpt of the weight; plus the estimate for pruning if `fmt` is 2:4."""
     x = stats.some_rows(128)
     if stats.excerpt is None:
         weight = torch.randn((16, stats.in_features), generator=torch.Generator().manual_seed(0))
     else:
         weight = stats.excerpt.float()
-    stored = dequantize(quantize(weight, replace(fmt, out_features=len(weight), sparse=False)))
-    error = (_rounded_input(x, fmt) @ stored.T - x @ weight.T).square().sum() / len(x)
-    return float(error / weight.square().sum().clamp_min(1e-30)) + (pruning_noise(stats) if fmt.sparse else 0.0)
+    nearest = quantize(weight, replace(fmt, out_features=len(weight), sparse=False))
+    of_input = ((_rounded_input(x, fmt) - x) @ weight.T).square().sum()
+    of_weight = (x @ (dequantize(nearest) - weight).T).square().sum()
+    error = of_input + of_weight * (_LEFT_BY_COMPENSATION if can_compensate(nearest) else 1.0)
+    rounding = float(error / len(x) / weight.square().sum().clamp_min(1e-30))
+    return rounding + (pruning_noise(stats) if fmt.sparse else 0.0)
