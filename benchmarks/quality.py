@@ -40,21 +40,28 @@ def measure(model: RealModel, **options: Any) -> dict[str, Any]:
     return {"layers": len(layers), "bits": round(bits, 2), "sqnr_db": round(model.sqnr(module), 1)}
 
 
+def _cases() -> list[dict[str, str]]:
+    cases = [{"scheme": scheme} for scheme in SCHEMES]
+    cases += [{"scheme": "int4_weight", "group_size": size} for size in ("32", "64", "128")]
+    cases += [{"scheme": "int8_convrot", "backend": "dequant"}]
+    cases += [{"scheme": scheme, "backend": "sparse"} for scheme in ("int8_convrot", "int8_weight", "int4_weight")]
+    if bnb.import_obstacle() is None:
+        cases += [{"scheme": scheme, "backend": "bnb"} for scheme in ("int8_row", "int8_convrot")]
+    return cases
+
+
 def _rows(model: RealModel) -> list[dict[str, Any]]:
     @cache
     def calibration() -> Any:
-        return comfyui_w8a8.calibrate(model.module, lambda: model.run(model.module, model.calibration))
+        return comfyui_w8a8.calibrate(model.module, lambda: model.run(model.module, model.calibration), probes=0)
 
-    cases = [(scheme, "auto") for scheme in SCHEMES] + [("int8_convrot", "dequant"), ("int8_convrot", "sparse")]
-    if bnb.import_obstacle() is None:
-        cases += [("int8_row", "bnb"), ("int8_convrot", "bnb")]
     half = model.fresh()
     half.load_state_dict({name: t.to(torch.bfloat16) for name, t in half.state_dict().items()}, assign=True)
-    rows = [{"scheme": "bf16", "backend": "", "bits": 16, "sqnr_db": round(model.sqnr(half), 1)}]
-    for scheme, backend in cases:
-        stats = calibration() if scheme == "fp8_static" else None
-        result = measure(model, scheme=scheme, backend=backend, calibration=stats)
-        rows.append({"scheme": scheme, "backend": backend, **result})
+    rows = [{"scheme": "bf16", "bits": 16, "sqnr_db": round(model.sqnr(half), 1)}]
+    for case in _cases():
+        # Only where it is required: with one, weights are rounded better too.
+        stats = calibration() if case["scheme"] == "fp8_static" else None
+        rows.append({**case, **measure(model, **case, calibration=stats, sparse_min_k=0)})
     return [{"model": model.name, **row} for row in rows]
 
 
