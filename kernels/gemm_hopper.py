@@ -18,21 +18,19 @@ from .wgmma import wgmma_wrapper
 
 WIDTHS = (256, 224, 192, 160, 128, 64)
 SHARED_BYTES = 227 << 10
-_EPILOGUE_BYTES = 128 * 80 + 4 * 256 * 16 + 128  # staging, operand slots and barriers
+_EPILOGUE_BYTES = 128 * 80 + 128  # staging and barriers
 _PARAMS, _SIZES = struct.Struct("<128s128s128s128s6Q3q56s"), struct.Struct("<7i")
 # (device, dtype, RANK_STEPS) -> the kernels by width, and how many clusters the device holds
 Loader = Callable[[torch.device, torch.dtype, int], tuple[dict[int, Kernel], int]]
-EXTRA: dict[str, object] = {"AHEAD": 1, "PREFETCH": 2, "EVERY": 1}
 BAND = 8  # row tiles; a wave of 66 clusters then covers a near square, which reads the least
 
 
 def source(dtype: torch.dtype, width: int, rank_steps: int) -> str:
     stages = min((SHARED_BYTES - _EPILOGUE_BYTES - 16 * width) // (128 * (128 + width)), 8)
-    defines = {"OUT": HALF_NAMES[dtype], "WIDTH": width, "STAGES": stages, "RANK_STEPS": rank_steps}
-    prelude = wgmma_wrapper("mma_int8", width, "s8") + wgmma_wrapper("mma_float", width, HALF_NAMES[dtype])
-    return nvrtc.source(
-        "hopper_ring.cuh", "gemm_hopper.cu", defines={**defines, "SHARED_BYTES": SHARED_BYTES, **EXTRA}, prelude=prelude
-    )
+    out = HALF_NAMES[dtype]
+    defines = {"OUT": out, "WIDTH": width, "STAGES": stages, "RANK_STEPS": rank_steps, "SHARED_BYTES": SHARED_BYTES}
+    prelude = wgmma_wrapper("mma_int8", width, "s8") + wgmma_wrapper("mma_float", width, out)
+    return nvrtc.source("hopper_ring.cuh", "gemm_hopper.cu", defines=defines, prelude=prelude)
 
 
 @cache

@@ -34,10 +34,7 @@ def _project_codes_kernel(
     sums = tl.zeros((BLOCK_M, BLOCK_R), tl.float32)
     for start in range(0, k, BLOCK_K):
         factors = tl.load(down + start, depths[:, None] < k - start, 0.0)
-        codes = tl.load(a + start, depths[None, :] < k - start, 0).to(tl.int32)
-        # Through the mantissa of 1.5 * 2^23: the GPU's own conversion from 8 bits runs at an eighth of the rate.
-        values = (codes + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-        sums = tl.dot(values.to(factors.dtype), factors, sums)
+        sums = tl.dot(tl.load(a + start, depths[None, :] < k - start, 0).to(factors.dtype), factors, sums)
     sums *= tl.load(a_scale + rows, rows < m, 0.0)[:, None]
     inside = (rows < m)[:, None] & (ranks < rank)[None, :]
     tl.store(t + rows[:, None] * rank + ranks[None, :], sums.to(t.dtype.element_ty), inside)

@@ -5,7 +5,7 @@
 //
 // Every block ends its tile at the same moment, so writing results then would stall the tensor cores behind the
 // whole chip's stores. A finished tile is only packed to 16 bits in registers, and leaves 32 columns at a time
-// while the next tile's first MMAs run.
+// while the next tile's MMAs run.
 //
 // Macros: OUT (bf16 or f16), WIDTH, STAGES, RANK_STEPS (16 ranks each, in a stage; 0 for no low-rank term).
 // Generated: mma_int8 and mma_float for WIDTH.
@@ -14,8 +14,7 @@ constexpr int CHUNKS = WIDTH / 32;
 constexpr int STAGING_PITCH = 80;  // 64 bytes a row, padded so that stmatrix meets no bank twice
 constexpr int STAGING = STAGES * STAGE_BYTES;
 constexpr int COLUMNS = STAGING + ROWS * STAGING_PITCH;  // scale and bias of each column, once for each warpgroup
-constexpr int OPERANDS = COLUMNS + 2 * WIDTH * 8;  // four slots of 16 bytes for each thread
-static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && OPERANDS + 4 * 256 * 16 <= FULL, "the tile does not fit");
+static_assert(WIDTH % 32 == 0 && WIDTH <= 256 && COLUMNS + 2 * WIDTH * 8 <= FULL, "the tile does not fit");
 
 // A chunk is 32 columns of a warp's 16 rows. A lane writes 8 columns of two rows, 8 apart, and needs these for them.
 struct Operands { uint4 residual[2], gate[2]; };
@@ -65,14 +64,15 @@ DEVICE void consume(const Params& p, u32 base, int group) {
     u32 sums[WIDTH / 2], packed[WIDTH / 4];
     int2 finished = make_int2(0, 0);
     int written = CHUNKS;  // chunks of the finished tile that have left
-    const int prefetch_at = p.residual ? max(p.k / DEPTH - 6, 0) * DEPTH : -1;  // the residual, into L2
+    // Stages between chunks. Spread over the tile, the epilogue's traffic leaves the operands' loads on time.
+    const int pace = max(min(p.k / (DEPTH * (CHUNKS + 1)), 4), 1);
     Ring ring;
     auto release = [&](u32 stage) {
         if (lane == 0 && thread < 64) mbarrier_arrive_at(base + EMPTY + 8 * stage, thread / 32);
     };
     // A load from global memory takes longer than a stage's MMAs, so each chunk's operands are sent for a chunk early.
+    // Every block reads the same gate, which must come through L1: from L2 it would cost a third of the GEMM.
     const uint4 zeros = make_uint4(0, 0, 0, 0), ones = make_uint4(OUT::ONES, OUT::ONES, OUT::ONES, OUT::ONES);
-#if AHEAD
     uint4 ahead[2] = {zeros, zeros};
     auto send_for = [&](int chunk) {
         each_operand(p, lane_origin(finished, chunk), [&](int i, const u16* from) {
@@ -88,22 +88,6 @@ DEVICE void consume(const Params& p, u32 base, int group) {
         write_chunk(p, packed, written, lane_origin(finished, written), staging, with);
         if (++written < CHUNKS) send_for(written);
     };
-#else
-    auto slot = [&](int i) { return base + OPERANDS + (i * 256 + threadIdx.x) * 16; };
-    for (int i = 0; i < 4; ++i) store_shared(slot(i), i < 2 ? zeros : ones);
-    auto send_for = [&](int chunk) {
-        each_operand(p, lane_origin(finished, chunk), [&](int i, const u16* from) { copy_async(slot(i), from); });
-    };
-    auto write_next = [&] {
-        Operands with = {};
-        if (p.gate || p.residual) {
-            copy_async_wait();
-            with = {{load_shared(slot(0)), load_shared(slot(1))}, {load_shared(slot(2)), load_shared(slot(3))}};
-        }
-        write_chunk(p, packed, written, lane_origin(finished, written), staging, with);
-        if (++written < CHUNKS) send_for(written);
-    };
-#endif
 
     for (int index = blockIdx.x / 2;; index += gridDim.x / 2) {
         int2 origin = tile_origin(p, index);
@@ -119,6 +103,7 @@ DEVICE void consume(const Params& p, u32 base, int group) {
         const float lower = p.a_scale[min(origin.x + lane / 4 + 8, p.m - 1)];
 
         u32 previous = 0;
+        int pause = pace;
         for (int k = 0; k < p.k; k += DEPTH) {
             const u32 stage = base + ring.stage * STAGE_BYTES;
             const u64 a = matrix_descriptor(stage + group * (A_BYTES / 2)), b = matrix_descriptor(stage + A_BYTES);
@@ -131,14 +116,7 @@ DEVICE void consume(const Params& p, u32 base, int group) {
             if (k) release(previous);
             previous = ring.stage;
             ring.advance();
-            if (written < CHUNKS && (EVERY == 1 || p.k < 18 * DEPTH || k & DEPTH)) write_next();
-            if (PREFETCH == 2 && p.residual) {
-                const int row = origin.x + (p.k - 1 - k) / DEPTH, column = origin.y + lane * 64;
-                if (row < min(origin.x + 16, p.m) && column < min(origin.y + WIDTH, p.n)) prefetch_l2(p.residual + row * p.residual_stride + column);
-            }
-            if (PREFETCH == 1 && k == prefetch_at && origin.x + lane % 16 < p.m)
-                for (int column = origin.y + lane / 16 * 64; column < min(origin.y + WIDTH, p.n); column += 128)
-                    prefetch_l2(p.residual + (origin.x + lane % 16) * p.residual_stride + column);
+            if (written < CHUNKS && --pause == 0) write_next(), pause = pace;
         }
         while (written < CHUNKS) write_next();
 
