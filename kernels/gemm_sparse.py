@@ -53,7 +53,7 @@ def gemm_sparse(
     """
     _, t, up, gate, residual = epilogue
     device, (m, k), n = x.device, x.shape, values.shape[0]
-    tile = tile or best_tile(card(device), m, n)
+    tile = tile or best_tile(card(device), m, n, k)
     variant = Variant(out.dtype, t is not None, gate is not None or residual is not None)
     problem = _problem(k, x_scale, w_scale, epilogue, out)
     if isinstance(tile, MmaTile):

@@ -55,6 +55,10 @@ class MmaTile:
         """How many tiles cover an [M, N] output."""
         return -(-n // BLOCK_FEATURES) * -(-m // self.tokens)
 
+    def cost(self, steps: int) -> int:
+        """A tile's time, in what one token adds to a step. On an H100 the weights take as long as 96 tokens."""
+        return steps * (self.tokens + 96)
+
     def source(self, variant: Variant) -> str:
         own = {"BLOCK_TOKENS": self.tokens, "STAGES": self.stages, "HALF": f'"{variant.half_name}"'}
         return nvrtc.source("sparse_slab.cuh", "sparse_mma.cu", defines={**variant.defines(), **own})
@@ -67,14 +71,26 @@ class WgmmaTile:
     tokens: int
     shared: ClassVar[int] = 227 << 10
 
+    @property
+    def stages(self) -> int:
+        return 5 if self.tokens <= 192 else 4
+
     def source(self, variant: Variant) -> str:
-        own = {"BLOCK_TOKENS": self.tokens, "STAGES": 5 if self.tokens <= 192 else 4, "SHARED_BYTES": self.shared}
+        own = {"BLOCK_TOKENS": self.tokens, "STAGES": self.stages, "SHARED_BYTES": self.shared}
         prelude = _sparse_wrapper(self.tokens) + wgmma_wrapper("wgmma_half", self.tokens, variant.half_name)
         return nvrtc.source("sparse_slab.cuh", "sparse_wgmma.cu", defines={**variant.defines(), **own}, prelude=prelude)
 
     def count(self, m: int, n: int) -> int:
         """How many pairs of tiles cover an [M, N] output."""
         return -(-n // BLOCK_FEATURES) * -(-m // (2 * self.tokens))
+
+    def cost(self, steps: int) -> int:
+        """A tile's time, in what one token adds to a step, as fitted on an H100.
+
+        Shared memory sets the pace, and the weights cross it as 60 tokens would. With four stages the output fills
+        the whole ring, so that the next tile starts late.
+        """
+        return steps * (self.tokens + 60) + (6 if self.stages > 4 else 10) * self.tokens
 
 
 def _sparse_wrapper(width: int) -> str:
@@ -99,14 +115,13 @@ def mma_tiles(shared_memory: int) -> tuple[MmaTile, ...]:
 
 
 @lru_cache(maxsize=4096)
-def best_tile(card: Card, m: int, n: int) -> MmaTile | WgmmaTile:
-    """The tile that should finish an [M, N] output first."""
+def best_tile(card: Card, m: int, n: int, k: int) -> MmaTile | WgmmaTile:
+    """The tile that should finish [M, K] x [N, K] first."""
     hopper = card.sm == 90
     at_once = card.processors // 2 if hopper else card.processors
 
     def cost(tile: MmaTile | WgmmaTile) -> int:
-        # A narrow tile loads the same weights for less work. On an H100 that costs as much as this many more tokens.
-        return -(-tile.count(m, n) // at_once) * (tile.tokens + 96)
+        return -(-tile.count(m, n) // at_once) * tile.cost(k // STEP_K)
 
     tiles: tuple[MmaTile | WgmmaTile, ...] = WGMMA_TILES if hopper else mma_tiles(card.shared_memory)
     return min(tiles, key=cost)
