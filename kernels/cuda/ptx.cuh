@@ -64,8 +64,7 @@ DEVICE void store_shared(u32 address, uint4 v) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
-// Starts copying 16 bytes from global memory. They are there for this thread after copy_async_wait().
-DEVICE void copy_async(u32 to, const void* from) { asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory"); }
+// Waits until this thread's cp.async copies have landed.
 DEVICE void copy_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
