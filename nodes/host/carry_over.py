@@ -16,15 +16,17 @@ from comfy.patcher_extension import WrappersMP
 from comfy.weight_adapter import BypassInjectionManager
 from comfy_api.torch_helpers import torch_compile
 
+from .sources import linears
+
 
 def check_order(patcher: Any) -> None:
-    """Raise, before any work is done, if the patcher carries something that cannot move to another tree."""
+    """Raise, before any work is done, if a pristine patcher carries something that cannot move to another tree."""
     if patcher.get_additional_models_with_key("multigpu"):
         _refuse("the multi-GPU node")
     for key, injections in patcher.injections.items():
         if not all(_bypass_manager(injection) for injection in injections):
             _refuse(f"the node that injects '{key}'")
-    modules = {id(module) for module in patcher.model.modules()}
+    modules = {id(module) for module in patcher.model.modules() if linears(module)}
     for name, patch in patcher.object_patches.items():
         if _holds_any(patch.__func__ if isinstance(patch, types.MethodType) else patch, modules):
             _refuse(f"the node that replaces '{name}'")

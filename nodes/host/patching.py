@@ -28,8 +28,8 @@ def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
             "W8A8: this model is already quantized by a W8A8 node. Connect the model from before that node, "
             "or remove one of the two."
         )
-    check_order(patcher)
     make_pristine(patcher)
+    check_order(patcher)
     layers = linears(patcher.model)
     plans, warnings = plan_layers(describe(patcher.model), options)
     report = Report(warnings=warnings)

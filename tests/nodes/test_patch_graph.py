@@ -15,6 +15,7 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import PatcherInjection
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -155,21 +156,28 @@ def replace_method(model):
     model.add_object_patch(f"{name}.forward", types.MethodType(forward, model.get_model_object(name)))
 
 
+def shift_schedule(model):
+    model.object_patches.update(ModelSamplingFlux().patch(model, 3.0, 3.0, 1024, 1024)[0].object_patches)
+
+
 def wrap_weight(model):
     model.add_weight_wrapper(f"{LINEAR}.weight", lambda weight: weight * -2)
 
 
-@pytest.mark.parametrize("change", [damp_attention, replace_block, replace_method, wrap_weight])
+@pytest.mark.parametrize("change", [damp_attention, replace_block, replace_method, wrap_weight, shift_schedule])
 def test_patches_from_other_nodes_work_before_and_after(change):
+    """The earlier node's model has been sampled, so its patches are in the tree when ours gets it."""
+
     def changed(model):
         model = model.clone()
         change(model)
         return model
 
     model = flux()
-    plain, reference = sample(model), sample(changed(model))
+    earlier = changed(model)
+    plain, reference = sample(model), sample(earlier)
     assert models.relative_error(plain, reference) > 0.05
-    for candidate in (changed(patch(model)), patch(changed(model))):
+    for candidate in (patch(earlier), changed(patch(model))):
         with kernel_calls() as calls:
             assert models.relative_error(sample(candidate), reference) < 0.02
         assert calls["diffusion_model.double_blocks.0.img_mlp.0"] == 2

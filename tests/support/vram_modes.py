@@ -34,6 +34,7 @@ def start_comfyui(flags):
 
     if enables_dynamic_vram():
         comfy_aimdo.control.init()
+        comfy_aimdo.control.set_log_warning()
     if not args.disable_cuda_malloc:
         import cuda_malloc  # noqa: F401
     import comfy.model_patcher
