@@ -45,15 +45,21 @@ def rows(architecture: Architecture = FLUX, steps: int = 20) -> Iterator[dict[st
     inputs = {"positive": text, "negative": text, "latent_image": {"samples": torch.zeros(architecture.latent)}}
     Sampling(**inputs, steps=2).run(model)
 
-    with _measured(row := {"job": "sample", "steps": steps}):
-        Sampling(**inputs, steps=steps).run(model)
+    with _measured(row := {"job": "sample", "steps": 4}):
+        Sampling(**inputs, steps=4).run(model)
     yield row
-    with _measured(row := {"job": "calibrate", "steps": steps}):
-        calibration = W8A8Calibrate.execute(model, **inputs, steps=steps).result[0]
-    yield row | {
-        "kept_gb": round(calibration.nbytes / 1e9, 2),
-        "rows": max(s.rows for s in calibration.layers.values()),
-    }
+    # Every probe is one call of the model, so the fewest possible are timed.
+    calls = []
+    with (
+        model.model.diffusion_model.final_layer.register_forward_hook(lambda *_: calls.append(1)),
+        _measured(row := {"job": "probe"}),
+    ):
+        W8A8Calibrate.execute(model, **inputs, steps=1, probes=1, memory_gb=0.2)
+    yield row | {"model_calls": len(calls)}
+    with _measured(row := {"job": "record", "steps": steps}):
+        calibration = W8A8Calibrate.execute(model, **inputs, steps=steps, probes=0).result[0]
+    most_rows = max(stats.rows for stats in calibration.layers.values())
+    yield row | {"kept_gb": round(calibration.nbytes / 1e9, 2), "rows": most_rows}
 
     # All blocks of a kind cost the same, so one of each is converted. The first conversion loads the solvers.
     depths = {
@@ -77,6 +83,6 @@ def rows(architecture: Architecture = FLUX, steps: int = 20) -> Iterator[dict[st
 
 
 def run() -> list[dict[str, Any]]:
-    """Needs 30 GB of VRAM, and about a minute of an H100."""
+    """Needs 30 GB of VRAM, and about half a minute of an H100."""
     with torch.inference_mode():
         return list(rows())
