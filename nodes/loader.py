@@ -37,8 +37,8 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
                     default=False,
                     optional=True,
                     advanced=True,
-                    tooltip="Decode the layers that the file already stores in INT8 or scaled FP8, and quantize them "
-                    "again as the options say, which rounds twice. Use it for an FP8 file on a card without FP8.",
+                    tooltip="Off: a file that is already INT8 or scaled FP8 is opened as it is. On: it is decoded and "
+                    "quantized as the options say, which rounds twice. Use it for an FP8 file on a card without FP8.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="The quantized model."), report_socket()],

@@ -96,7 +96,7 @@ def _stock_choices(checkpoint: Checkpoint, state: dict[str, Tensor]) -> tuple[to
     memory = comfy.model_management
     config, device = detect(state, checkpoint.metadata), memory.get_torch_device()
     supported = list(config.supported_inference_dtypes)
-    stored = None if checkpoint.layers or checkpoint.foreign else comfy.utils.weight_dtype(state)
+    stored = None if checkpoint.quantized else comfy.utils.weight_dtype(state)
     parameters = comfy.utils.calculate_parameters(state)
     dtype = memory.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=stored)
     cast = memory.unet_manual_cast(None if checkpoint.foreign else dtype, device, supported)

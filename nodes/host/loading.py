@@ -103,7 +103,7 @@ def _plan(
             jobs.append((plan, Entry.of(stand_in((plan.out_features, plan.in_features)).contiguous())))
         else:
             source = network.layers.get(key) or network.tensors[key]
-            jobs.append((plan if info.obstacle else settle(source, plan, options, requantize), source))
+            jobs.append((plan if info.obstacle else settle(network, source, plan, options, requantize), source))
     if not requantize:
         kept = (source for plan, source in jobs if isinstance(source, StoredLayer) and plan.format)
         explain_kept(kept, options, "Turning on requantize", report)

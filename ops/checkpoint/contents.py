@@ -77,6 +77,10 @@ class Checkpoint:
     def names(self) -> list[str]:
         return [*self.tensors, *self.layers]
 
+    @property
+    def quantized(self) -> bool:
+        return bool(self.layers or self.foreign)
+
     def matrices(self) -> dict[str, Entry]:
         """The float weights that may belong to linear layers."""
         return {

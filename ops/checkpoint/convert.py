@@ -103,4 +103,4 @@ def _plan(network: Checkpoint, options: Options, requantize: bool) -> tuple[dict
     if network.foreign:
         report.notes.append(f"{len(network.foreign)} layers in formats of ComfyUI's own were copied.")
     pairs = zip(sources.items(), plans, strict=True)
-    return {key: settle(source, plan, options, requantize) for (key, source), plan in pairs}, report
+    return {key: settle(network, source, plan, options, requantize) for (key, source), plan in pairs}, report

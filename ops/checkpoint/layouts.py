@@ -178,7 +178,7 @@ def _origin(
     declared = config.format if config else ""
     known = declared == NATIVE_INT8 or declared in NATIVE_FP8.values()
     if "int8_weight" in parts:
-        return "TurboDiffusion", Stock.REFUSES
+        return "TurboDiffusion", Stock.MISREADS
     if "quarot_hadamard" in parts:
         name = "Toolkit HadaNorm" if "hadanorm_sigma" in parts else "Toolkit QuaRot"
         return name, Stock.MISREADS if known or config is None else Stock.REFUSES
@@ -193,8 +193,10 @@ def _origin(
         return "INT8-Fast", Stock.MISREADS if known else Stock.REFUSES
     if not known:
         return declared or "INT8-Fast", Stock.REFUSES
+    if fmt.group:
+        return f"{declared} in blocks", Stock.REFUSES
     if dtype != torch.int8:
         plain = scale.numel() == 1 and not config.rotation and parts["weight"].dtype == dtype
         return "ComfyUI FP8", Stock.OPENS if plain and "weight_scale" in parts else Stock.MISREADS
-    fits = not fmt.group and config.rotation == fmt.rotation and "weight_scale" in parts
+    fits = config.rotation == fmt.rotation and "weight_scale" in parts
     return "ComfyUI INT8", Stock.OPENS if fits else Stock.REFUSES

@@ -10,7 +10,7 @@ import torch
 
 from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, LayerConfig, config_tensor, read_config
 from .container import CheckpointError, Entry, TensorFile, parse_json_object
-from .contents import Checkpoint, LayerError, Stock, is_weight, layer_name
+from .contents import Checkpoint, LayerError, Stock, layer_name
 from .layouts import FP8_FORMATS, INT8_FORMATS, NATIVE_FP8, PART_KEYS, SCALE_KEYS, TURBO_KEYS, read_scale, recognise
 from .names import is_adapter, is_turbo_branch, network_prefix
 from .own import FIELD_KEYS, OWN_FORMAT, recognise_own
@@ -134,9 +134,9 @@ class _Reader:
             self.tensors[key] = Entry.of(flat.read().reshape(flat.shape[0], -1, *_WAN_PATCH))
             self.result.mended = True
         if branch := [key for key in self.tensors if is_turbo_branch(key)]:
-            self.result.fixed |= dict.fromkeys(filter(is_weight, branch), "unused by ComfyUI")
+            self.result.fixed |= dict.fromkeys(branch, "unused by ComfyUI")
             self.result.warnings.append(
-                f"{len(branch)} tensors of TurboDiffusion's sparse-linear attention (proj_l) are unused: ComfyUI runs "
+                "The weights of TurboDiffusion's sparse-linear attention (proj_l) are unused: ComfyUI runs "
                 "full attention in its place, so results differ from TurboDiffusion's own and attention is no faster."
             )
 

@@ -34,7 +34,7 @@ class Saved:
     def __str__(self) -> str:
         opens = "Stock ComfyUI opens it without this pack."
         if self.own_layers:
-            opens = f"Only W8A8Loader opens it: {self.own_layers} layers are in a form that ComfyUI has no layout for."
+            opens = f"Only W8A8Loader opens it: {self.own_layers} layers are in a form that ComfyUI cannot read."
         return f"Wrote {self.path} ({format_bytes(self.size)}).\n{opens}"
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -20,15 +22,19 @@ from .contents import Checkpoint, StoredLayer
 
 Source = Entry | StoredLayer
 
+# glibc keeps the holes that each layer's temporaries leave between the results, which can double a load's memory.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
 
 def keeps_codes(source: Source, plan: LayerPlan, requantize: bool) -> bool:
     return isinstance(source, StoredLayer) and (not requantize or plan.format == source.format)
 
 
-def settle(source: Source, plan: LayerPlan, options: Options, requantize: bool) -> LayerPlan:
-    """The plan with the format that the layer will really have. Unless asked to, no option touches stored codes."""
+def settle(checkpoint: Checkpoint, source: Source, plan: LayerPlan, options: Options, requantize: bool) -> LayerPlan:
+    """The plan with the format that the layer will really have. Unless asked to, no option changes a quantized file."""
     if not isinstance(source, StoredLayer):
-        return plan
+        as_chosen = checkpoint.quantized and not requantize and plan.format is not None
+        return replace(plan, format=None, reason="as stored") if as_chosen else plan
     if not keeps_codes(source, plan, requantize):
         return replace(plan, reason="; ".join(filter(None, (plan.reason, f"decoded from {source.layout}"))))
     fmt = source.format
@@ -51,6 +57,8 @@ def quantized_weight(
     assert plan.format is not None
     if isinstance(source, StoredLayer) and keeps_codes(source, plan, requantize):
         return replace(source.load(), format=plan.format)
+    if _trim_heap is not None:
+        _trim_heap(0)
     weight = dequantize(source.load().to(device)) if isinstance(source, StoredLayer) else source.read()
     try:
         return quantize_layer(weight, plan, options, device, report).to("cpu")

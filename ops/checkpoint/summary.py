@@ -63,6 +63,6 @@ def summarize(path: Path) -> Summary:
 def _verdict(network: Checkpoint, prefix: str) -> Stock:
     if network.mended or not stock_finds(prefix):
         return Stock.REFUSES
-    if (network.layers or network.foreign) and stock_renames(network.names):
+    if network.quantized and stock_renames(network.names):
         return Stock.MISREADS
     return max((layer.stock for layer in network.layers.values()), default=Stock.OPENS)
