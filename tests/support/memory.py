@@ -1,5 +1,6 @@
 """The peak memory of one call, as the kernel counts it: mapped file pages included."""
 
+import ctypes
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ def _status(field):
 
 def peak_growth(call):
     """The call's result, and by how many bytes the process grew at its worst."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # or the call could grow unseen into what earlier work has freed
     _RESET.write_text("5")
     before = _status("VmRSS")
     result = call()

@@ -1,0 +1,45 @@
+"""Loads, samples and saves model files under ComfyUI's own memory flags, which only a new process can set.
+
+python file_modes.py MODEL_FOLDER OUTPUT_FOLDER [ComfyUI flags]
+"""
+
+import sys
+from pathlib import Path
+
+
+def run_files(folder, output):
+    """By file: the latent with a LoRA, and whether dynamic VRAM can read every layer's codes from the disk."""
+    from comfyui_w8a8.nodes.host.loading import Options, load_model
+    from comfyui_w8a8.nodes.host.saving import save_patcher
+    from support import models
+    from support.patching import layers, sample, with_lora
+
+    results = {}
+    for path in sorted(folder.iterdir()):
+        model, _ = load_model(path, Options.of(exclude="single_blocks.1"))
+        storages = [layer.quant.codes.untyped_storage() for layer in layers(model).values()]
+        on_disk = all(hasattr(storage, "_comfy_tensor_file_slice") for storage in storages)
+        model = with_lora(model, models.lora(model))
+        save_patcher(model, output / f"{path.stem}-before.safetensors")
+        latent = sample(model)
+        saved, _ = save_patcher(model, output / f"{path.stem}-after.safetensors")
+        reloaded = sample(load_model(saved.path, Options())[0])
+        results[path.stem] = {"latent": latent, "again": sample(model), "reloaded": reloaded, "on_disk": on_disk}
+    return results
+
+
+def main(folder, output, *flags):
+    sys.path[0] = str(Path(__file__).parents[1])
+    from support import bootstrap, vram_modes
+
+    sys.path.insert(0, str(bootstrap.find_comfyui()))
+    vram_modes.start_comfyui(flags)
+    bootstrap.load_pack()
+    import torch
+
+    with torch.inference_mode():
+        torch.save(run_files(Path(folder), Path(output)), Path(output, "results.pt"))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
