@@ -2,6 +2,7 @@
 
 import zlib
 
+import comfy.clip_model
 import comfy.sd
 import comfy.sd1_clip
 import comfy.supported_models_base
@@ -54,11 +55,13 @@ class StandInCLIP:
         target.params = {"clip_model": comfy.sd1_clip.SDClipModel, "textmodel_json_config": config}
         clip = comfy.sd.CLIP(target)
         generator = torch.Generator().manual_seed(0)
+        # Under dynamic VRAM a layer has no tensors until it is loaded, so the shapes come from plain torch layers.
+        network = comfy.clip_model.CLIPTextModel(config, torch.float32, "meta", torch.nn)
         weights = {}
-        for key, tensor in clip.cond_stage_model.state_dict().items():
+        for key, tensor in network.state_dict().items():
             noise = torch.randn(tensor.shape, generator=generator) / 16
             weights[key] = noise + 1 if "norm" in key and key.endswith("weight") else noise
-        clip.cond_stage_model.load_state_dict(weights, assign=clip.patcher.is_dynamic())
+        clip.cond_stage_model.clip_l.transformer.load_state_dict(weights, assign=clip.patcher.is_dynamic())
         return (clip,)
 
 
