@@ -13,7 +13,7 @@ from support.graph import output
 from support.models import relative_error
 from support.server import WorkflowError
 
-INT8_ERROR = 0.03  # of a two-step latent against float; about 0.01 is usual
+INT8_ERROR = 0.03  # of a two-step latent against float; 0.003 to 0.01 is usual
 
 
 def with_lora(bench, model):
