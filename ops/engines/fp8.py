@@ -34,14 +34,14 @@ def device_obstacle(device: torch.device) -> str | None:
     return triton_obstacle(device)
 
 
-def cublas_fits(a: Tensor, b: Tensor, dtype: torch.dtype, per_tensor: bool) -> bool:
+def _cublas_fits(a: Tensor, b: Tensor, dtype: torch.dtype, per_tensor: bool) -> bool:
     if not a.is_cuda or dtype not in HALF_NAMES or (b.shape[0] | b.shape[1] | b.stride(0) | b.data_ptr()) & 15:
         return False
     sm = card(a.device).sm
     return sm == 90 or (per_tensor and sm > 0)  # it has a scale for each row on Hopper only
 
 
-def scaled_mm(
+def _scaled_mm(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """(a b^T) * a_scale * b_scale + bias by cuBLAS. a_scale is [M], or one number if b_scale is one too."""
@@ -61,8 +61,8 @@ def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | No
         static = weight.input_scale.float()
     a, a_scale = feed.fp8(static)
     per_tensor = static is not None and b_scale.numel() == 1
-    if cublas_fits(a, b, dtype, per_tensor):
-        y = scaled_mm(a, a_scale[0] if per_tensor else a_scale, b, b_scale, bias, dtype)
+    if _cublas_fits(a, b, dtype, per_tensor):
+        y = _scaled_mm(a, a_scale[0] if per_tensor else a_scale, b, b_scale, bias, dtype)
         return finish(y, feed, side, sink)
 
     epilogue, out = epilogue_for(feed, fmt.out_features, bias, side, sink)
