@@ -11,7 +11,7 @@ from support import blocks, models, patching
 def test_matches_the_stock_block_exactly(name):
     block = blocks.build(name)
     [line] = fused.apply(block)
-    assert line.endswith(" blocks (1).")
+    assert line.endswith((" blocks (1).", "U-Net transformers (1)."))
     for arguments in blocks.examples(block):
         result, absorbed = blocks.call(block, arguments)
         assert absorbed
@@ -31,7 +31,7 @@ def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype):
     assert models.relative_error(result, expected) < 1.2 * stock_error < 0.06
 
 
-@pytest.mark.parametrize("name", ["flux_double", "flux_single", "wan_t2v", "unet", "qwen", "krea", "z_image"])
+@pytest.mark.parametrize("name", ["flux_double", "flux_single", "wan_t2v", "unet", "sdxl", "qwen", "krea", "z_image"])
 def test_changes_the_inputs_that_the_stock_block_changes(name):
     block = blocks.build(name)
     ours, theirs = blocks.examples(block)[0], blocks.examples(block)[0]
@@ -79,7 +79,7 @@ def test_float16_overflow_saturates_as_in_the_stock_block():
         ("flux2", "Flux double blocks (1), Flux single blocks (2)"),
         ("hunyuan3d", "Flux double blocks (1), Flux single blocks (2)"),
         ("wan", "Wan blocks (2)"),
-        ("sdxl", "U-Net transformer blocks (15)"),
+        ("sdxl", "U-Net transformers (10)"),
         ("minimax", "MLPs"),
         ("ltx", "shared input once (4)"),
     ],

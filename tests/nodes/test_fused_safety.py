@@ -44,6 +44,7 @@ def assert_steps_aside(block, arguments, plain, **keywords):
         ("unet", {"patches": {"middle_patch": [lambda x, _: -x]}}),
         ("unet", {"patches": {"attn2_patch": [lambda q, k, v, _: (q, k, -v)]}}),
         ("unet", {"block": ("middle", 0), "patches_replace": {"attn1": {("middle", 0): lambda q, k, v, _: v}}}),
+        ("sdxl", {"block": ("input", 4), "patches_replace": {"attn2": {("input", 4, 1): lambda q, k, v, _: q}}}),
         ("qwen", {"patches": {"attn1_patch": [lambda q, k, v, **_: {"v": -v}]}}),
         ("krea", {"block_index": 0, "patches": {"attn1_output_patch": [lambda x, _: -x]}}),
     ],
@@ -58,18 +59,18 @@ def test_patches_outside_the_block_leave_it_fused():
     assert torch.equal(blocks.call(block, arguments, transformer_options=options)[0], plain)
 
 
-@pytest.mark.parametrize("name", ["flux_single", "wan_i2v", "unet"])
+@pytest.mark.parametrize("name", ["flux_single", "wan_i2v", "unet", "sdxl"])
 def test_an_attention_override_is_called_as_often_as_by_the_stock_block(name):
     block = blocks.build(name)
     fused.apply(block)
     arguments, calls = blocks.examples(block)[0], []
 
     def override(attend, *args, **kwargs):
-        calls.append(args[0].shape)
+        calls.append((args[0].shape, kwargs["transformer_options"].get("block_index")))
         return -attend(*args, **kwargs)
 
     options = {"optimized_attention_override": override}
-    result, absorbed = blocks.call(block, arguments, transformer_options=options)
+    result, absorbed = blocks.call(block, arguments, transformer_options=dict(options))
     ours, calls[:] = list(calls), []
     expected = blocks.call_stock(block, arguments, transformer_options=options)
     assert absorbed and ours == calls and models.relative_error(result, expected) < 2e-3

@@ -35,6 +35,7 @@ BUILDERS = {
     "wan_t2v": lambda: wan.WanAttentionBlock("t2v_cross_attn", 256, 512, 2, **SETTINGS),
     "wan_i2v": lambda: wan.WanAttentionBlock("i2v_cross_attn", 256, 512, 2, cross_attn_norm=True, **SETTINGS),
     "unet": lambda: attention.BasicTransformerBlock(256, 4, 64, context_dim=512, **OPS),
+    "sdxl": lambda: attention.SpatialTransformer(256, 4, 64, depth=2, context_dim=512, use_linear=True, **OPS),
     "qwen": lambda: qwen.QwenImageTransformerBlock(256, 2, 128, **OPS),
     "krea": lambda: krea.SingleStreamBlock(256, 4, 2, kvheads=2, **OPS),
     "z_image": lambda: lumina.JointTransformerBlock(0, 256, 2, 2, 256, 2.0, 1e-5, True, True, True, **SETTINGS),
@@ -61,7 +62,7 @@ def build(name, **settings):
 
 
 def examples(block, dtype=torch.float32):
-    return list(fused.family_fusion(fused.stock_class(block)).examples(block, Samples(DEVICE, dtype)))
+    return list(fused.family_fusion(block).examples(block, Samples(DEVICE, dtype)))
 
 
 @torch.inference_mode()

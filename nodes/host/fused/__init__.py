@@ -44,17 +44,17 @@ def _kind(module: Any) -> tuple[Any, ...]:
     return type(module), settings, shapes, tuple((name, _kind(child)) for name, child in module.named_children())
 
 
-def family_fusion(cls: type[nn.Module]) -> Fusion | None:
-    for base in cls.__mro__:
+def family_fusion(module: nn.Module) -> Fusion | None:
+    for base in type(module).__mro__:
         if base.__module__ in _FAMILIES:
             family = importlib.import_module(f".{_FAMILIES[base.__module__]}", __package__)
-            return next((fusion for fusion in family.FUSIONS if fusion.is_for(cls)), None)
+            return next((fusion for fusion in family.FUSIONS if fusion.is_for(module)), None)
     return None
 
 
 def _decide(module: nn.Module) -> _Outcome:
     cls, refusal = type(module), ""
-    if fusion := family_fusion(cls):
+    if fusion := family_fusion(module):
         plan = Plan(fusion, module)
         if plan.fault is None:
             return _Outcome(fused_class(cls, plan), fusion.title)

@@ -171,5 +171,5 @@ def check(fusion: Fusion, module: nn.Module, forward: Any, device: torch.device,
     if fault is not None:
         return Verdict(f"ComfyUI's version differs from ours: {fault}", {})
     unread = {name: frozenset(stock.tables[name].asked - fused.tables[name].asked) for name in PATCH_TABLES}
-    unread[""] = frozenset(stock.options.asked - fused.options.asked - {*_POSITION, *PATCH_TABLES})
+    unread[""] = frozenset(stock.options.asked - fused.options.asked - fused.options.keys())
     return Verdict(None, {table: keys for table, keys in unread.items() if keys})

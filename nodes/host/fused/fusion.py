@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ....ops.selfcheck import noise
+from .guard import stock_class
 
 BATCH = 2  # of the test calls: one item would hide a mistake in broadcasting
 
@@ -55,7 +56,11 @@ class Fusion:
     stock: str | None  # the class whose forward it replaces; None for any that passes the test
     forward: Callable[..., Any]
     examples: Callable[[Any, Samples], Iterable[tuple[Any, ...]]]
+    suits: Callable[[Any], bool] = lambda module: True  # for a class with variants that are left alone on purpose
 
-    def is_for(self, cls: type[nn.Module]) -> bool:
-        owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-        return f"{owner.__module__}.{owner.__qualname__}" == self.stock
+    def is_for(self, module: nn.Module) -> bool:
+        owner = next(base for base in stock_class(module).__mro__ if "forward" in vars(base))
+        try:
+            return f"{owner.__module__}.{owner.__qualname__}" == self.stock and self.suits(module)
+        except AttributeError:  # the class has changed: let the test find out how
+            return True
