@@ -22,6 +22,7 @@ def start_comfyui() -> None:
     bootstrap, modes = (importlib.import_module(f"support.{name}") for name in ("bootstrap", "vram_modes"))
     sys.path.insert(0, str(bootstrap.find_comfyui()))
     modes.start_comfyui([])
+    importlib.import_module("comfy_aimdo.control").set_log_warning()  # it would print every allocation
     bootstrap.load_pack()
 
 

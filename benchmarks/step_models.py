@@ -8,7 +8,9 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.ops
 import comfy.sd
@@ -85,7 +87,8 @@ def _windows(shapes: dict[str, torch.Size], device: torch.device, gain: float = 
 def _state_dict(architecture: Architecture, device: torch.device) -> dict[str, Tensor]:
     module, _, name = architecture.network.rpartition(".")
     cls = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
-    network = cls(**architecture.config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
+    with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # or its layers would have no weights
+        network = cls(**architecture.config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
     return _windows({key: value.shape for key, value in network.state_dict().items()}, device)
 
 

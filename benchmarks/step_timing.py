@@ -19,10 +19,11 @@ from step_models import Architecture
 from torch import Tensor
 
 Quiet = Callable[[], AbstractContextManager[Any]]  # entered around the timed part, for a GPU that is shared
+_PROFILED_STEPS = 4  # a card that has rested runs its first step at a higher clock
 _KERNEL_KINDS = {  # the first match counts
     "attention": re.compile("flash|fmha|sdpa|attention", re.IGNORECASE),
     "convolution": re.compile("conv(?!rot|ert)|fprop|nchwToNhwc|nhwcToNchw"),
-    "gemm": re.compile("gemm|gemv|matmul|nvjet|cutlass|weight_only", re.IGNORECASE),
+    "gemm": re.compile("gemm|gemv|matmul|nvjet|cutlass|weight_only|wgmma|project_codes", re.IGNORECASE),
     "quantize": re.compile("quant", re.IGNORECASE),
     "other": re.compile(""),
 }
@@ -69,13 +70,14 @@ def sample(
 def kernel_times(model: Any, architecture: Architecture) -> Counter[str]:
     """Nanoseconds of GPU time in one step, by kernel name. Where kernels overlap, the earlier one gets the time."""
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    sample(model, architecture, 1, lambda step: profiler.stop() if step else profiler.start())
+    switches = {0: profiler.start, _PROFILED_STEPS: profiler.stop}
+    sample(model, architecture, _PROFILED_STEPS, lambda step: switches.get(step, lambda: None)())
     events = [e for e in profiler.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
     times: Counter[str] = Counter()
     busy_until = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         end = max(event.start_ns() + event.duration_ns(), busy_until)
-        times[event.name()[:80]] += end - max(event.start_ns(), busy_until)
+        times[event.name()[:80]] += (end - max(event.start_ns(), busy_until)) // _PROFILED_STEPS
         busy_until = end
     return times
 
