@@ -78,5 +78,6 @@ class W8A8Calibrate(io.ComfyNode):  # type: ignore[misc]
             probes=probes,
             probe_call=sampling.steps // 3,  # the picture has a shape by then, and errors still have time to grow
             progress=_with_progress_bar,
+            device=model.load_device,
         )
         return io.NodeOutput(result, str(result), ui=ui.PreviewText(str(result)))

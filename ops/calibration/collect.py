@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -71,12 +71,14 @@ def _capacity(widths: Iterable[int], memory_gb: float) -> int:
     return capacity
 
 
-def _weight_excerpt(layer: Any) -> Tensor | None:
+def _weight_excerpt(layer: Any, device: torch.device | None) -> Tensor | None:
+    """None for a weight in a format that only its own layer can read."""
     weight = layer.weight
-    if type(weight) not in (nn.Parameter, Tensor) and hasattr(weight, "dequantize"):
-        weight = weight.dequantize()
-    readable = isinstance(weight, Tensor) and weight.is_floating_point() and not weight.is_meta
-    return excerpt(weight) if readable and weight.shape == (layer.out_features, layer.in_features) else None
+    if weight.is_meta or not weight.is_floating_point() or weight.shape != (layer.out_features, layer.in_features):
+        return None
+    if type(weight) not in (nn.Parameter, Tensor):  # a subclass over scaled FP8 or INT8 codes
+        weight = weight.detach().to(device or weight.device).dequantize()
+    return excerpt(weight)
 
 
 def calibrate(
@@ -87,13 +89,15 @@ def calibrate(
     memory_gb: float = MEMORY_GB,
     probes: int = PROBES,
     probe_call: int = 0,
-    progress: Callable[[list[Any]], Iterator[Any]] = iter,
+    progress: Callable[[list[Any]], Iterable[Any]] = iter,
+    device: torch.device | None = None,
 ) -> Calibration:
     """Gather what the `calibration` option needs while `run()` makes forward passes of the float `module`.
 
     The result holds at most `memory_gb` of RAM, on top of what it shares with an `earlier` one that it adds to.
     To measure each layer's sensitivity, call number `probe_call` of `module` is repeated about `probes` times;
-    0 skips that. `progress` wraps the list of those repeats, as `tqdm` would. The module is left as it was.
+    0 skips that. `progress` wraps the list of those repeats, as `tqdm` would. Weights that are stored quantized are
+    decoded on `device`, by default their own. The module is left as it was.
     """
     if not isinstance(module, nn.Module) or not callable(run):
         raise ValueError("calibrate takes a torch.nn.Module, and a function that makes forward passes of it.")
@@ -107,7 +111,7 @@ def calibrate(
     for name, layer in layers.items():
         if hasattr(layer, "runner"):
             raise ValueError(f"Layer {name!r} is already quantized. Calibrate the float model, before W8A8.")
-    excerpts = {name: _weight_excerpt(layer) for name, layer in layers.items()}
+    excerpts = {name: _weight_excerpt(layer, device) for name, layer in layers.items()}
     if earlier is not None:
         for name, layer in layers.items():
             earlier.layer(name, layer.out_features, layer.in_features)

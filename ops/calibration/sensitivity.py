@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -51,7 +51,7 @@ def measure_sensitivity(
     kwargs: dict[str, Any],
     layers: Mapping[str, nn.Module],
     probes: int,
-    progress: Callable[[list[Any]], Iterator[Any]],
+    progress: Callable[[list[Any]], Iterable[Any]],
 ) -> dict[str, float]:
     """For each layer, the output's relative error power over the relative power of noise added to the layer's input.
 

@@ -110,7 +110,9 @@ class Calibration:
             f"Kept up to {max(rows)} input rows a layer, in {self.nbytes / 1e6:.0f} MB of RAM.",
         ]
         probed = {name: stats.sensitivity for name, stats in self.layers.items() if stats.sensitivity is not None}
-        most = ", ".join(sorted(probed, key=probed.__getitem__, reverse=True)[:3])
+        # Embedders and heads would always lead, and they stay in float anyway.
+        in_blocks = [name for name in probed if any(map(str.isdigit, name.split(".")[:-1]))]
+        most = ", ".join(sorted(in_blocks or probed, key=probed.__getitem__, reverse=True)[:3])
         return "\n".join([*lines, f"Most sensitive: {most}." if probed else "Sensitivity was not measured."])
 
     @property

@@ -2,6 +2,8 @@ import comfy.model_management
 import comfy.utils
 import pytest
 import torch
+from comfy_api.torch_helpers import set_torch_compile_wrapper
+from test_patch_inputs import plain_fp8, scaled_fp8
 
 from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
 from comfyui_w8a8.nodes.host.sampling import Sampling
@@ -73,6 +75,23 @@ def test_chained_nodes_add_up_also_with_a_lora_in_between(stats):
     model = flux()
     both = calibrated(with_lora(model, models.lora(model)), calibration=stats, probes=0)
     assert both.layers["single_blocks.0.linear1"].calls == 10
+
+
+@pytest.mark.parametrize("load", [scaled_fp8, plain_fp8])
+def test_an_fp8_model_is_calibrated_and_known_by_its_weights(load):
+    stats = calibrated(load(), probes=0)
+    assert "error compensation" in patch_report(load(), calibration=stats, exclude="single_blocks.*")[1]
+    with pytest.raises(ValueError, match="has other weights"):
+        patch(flux(seed=1), calibration=stats)
+
+
+def test_a_compiled_model_is_calibrated_without_compiling():
+    def refuse(graph, example_inputs):
+        raise AssertionError("compiled")
+
+    model = flux()
+    set_torch_compile_wrapper(model, refuse)
+    assert calibrated(model, probes=0).layers["single_blocks.0.linear1"].calls == 2
 
 
 def test_another_model_and_a_patched_model_are_refused(stats):

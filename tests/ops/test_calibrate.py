@@ -53,6 +53,10 @@ def test_sensitivity_is_the_gain_from_a_layer_to_the_output():
     assert layers["quiet"].sensitivity == pytest.approx(0.0099, rel=0.1)
 
 
+def test_the_summary_names_the_most_sensitive_layers():
+    assert "Most sensitive: blocks.1.fc, blocks.2.fc, blocks.0.fc." in str(calibrated(Stack((0.1, 1, 0.3))))
+
+
 def test_probes_group_neighbours_of_one_kind():
     names = [f"blocks.{block}.mlp.{part}" for block in range(6) for part in (0, 2)]
     assert probe_groups(names, 12) == [[name] for name in names[::2] + names[1::2]]
