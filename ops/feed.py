@@ -21,7 +21,7 @@ def as_rows(x: Tensor) -> Tensor:
 def _item_rows(name: str, values: Tensor | None, tokens: int, width: int) -> Tensor | None:
     if values is None:
         return None
-    values = as_rows(values)
+    values = values[None] if values.dim() == 1 and values.stride(0) == 1 else as_rows(values)
     items, columns = values.shape
     if columns != width or (tokens and tokens % items):
         raise ValueError(f"A {name} of shape {(items, columns)} does not fit {tokens} tokens of {width} features.")

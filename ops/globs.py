@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
+from fnmatch import translate
+from functools import lru_cache
 
 _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 _INVISIBLE = re.compile("[\ufeff\u200b]")
+_DECORATION = re.compile(r"""^-\s+|^\[\s*(?=["'])|(?<=["']),?\s*\]$""")  # a bullet, or a pasted list's brackets
+_SEPARATOR = re.compile(r"[,;\u3001](?![\d\s,.-]*[\]}])")  # but not inside a set of numbers
+# `[10-12]`, `[0,5]`, `{0..3,7}`. As a class of characters, `[10-12]` would pick 0, 1 and 2 without a word.
+_NUMBERS = re.compile(r"[\[{](\s*\d+(?:\s*(?:,|-|\.\.)\s*\d+)+\s*)[\]}]")
+_MOST_PATTERNS = 10_000
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 
 
 def _entries(text: str) -> list[str]:
-    lines = (line.partition("#")[0] for line in _INVISIBLE.sub("", text).splitlines())
-    return [entry.strip() for line in lines for entry in re.split("[,;\uff0c]", line) if entry.strip()]
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))  # full-width letters and signs
+    lines = (_DECORATION.sub("", line.partition("#")[0].strip()) for line in text.splitlines())
+    return [entry.strip() for line in lines for entry in _SEPARATOR.split(line) if entry.strip()]
 
 
 def _word(text: str) -> str:
@@ -45,10 +53,27 @@ def parse_overrides(value: str | Mapping[str, str] | Iterable[tuple[str, str]] |
     return tuple(pairs)
 
 
+def _spelled_out(glob: str) -> list[str]:
+    """One glob for each choice from its sets of numbers."""
+    found = _NUMBERS.search(glob)
+    if found is None:
+        return [glob]
+    bounds = [[int(number) for number in re.findall(r"\d+", part)] for part in found[1].split(",")]
+    tails = _spelled_out(glob[found.end() :])
+    if sum(max(pair) - min(pair) + 1 for pair in bounds) * len(tails) > _MOST_PATTERNS:
+        raise ValueError(f"The glob {glob!r} lists over {_MOST_PATTERNS} numbers. Use * in their place.")
+    numbers = [number for pair in bounds for number in range(min(pair), max(pair) + 1)]
+    return [f"{glob[: found.start()]}{number}{tail}" for number in numbers for tail in tails]
+
+
+@lru_cache(maxsize=1024)
+def _pattern(glob: str) -> re.Pattern[str]:
+    globs = _spelled_out(_PREFIX.sub("", glob).removesuffix(".weight").removesuffix("."))
+    return re.compile("|".join(translate(one + below) for one in globs for below in ("", ".*")))
+
+
 def matches(glob: str, name: str) -> bool:
     """Whether a parsed glob names this layer or a module above it, with or without `diffusion_model.`."""
-    glob = _PREFIX.sub("", glob).removesuffix(".weight").removesuffix(".")
-    name = name.lower()
+    pattern, bare = _pattern(glob), _PREFIX.sub("", name.lower())
     # The dot lets `*.img_in` find a top-level layer, as it would with the prefix in front.
-    bare = _PREFIX.sub("", name)
-    return any(fnmatchcase(form, pattern) for form in (bare, "." + bare) for pattern in (glob, glob + ".*"))
+    return bool(pattern.match(bare) or pattern.match("." + bare))

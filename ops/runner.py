@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from ..kernels.rotation import apply_blocks
 from .dispatch import Choice, choose
 from .engines.base import Run, finish
 from .feed import Feed, Sink
-from .schemes import dequantize
 from .weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 
 
@@ -21,6 +19,7 @@ class Runner:
     """`y = act(x) W^T + bias + side(act(x))` on the best engine for x's device."""
 
     def __init__(self, name: str, fmt: WeightFormat, backend: str = "auto", situ: str = "fused") -> None:
+        import_module(".library.linear", __package__)  # registering an op takes too long to do when ComfyUI starts
         self.name = name
         self.format = fmt
         self.backend = backend
@@ -64,7 +63,8 @@ class Runner:
     ) -> Tensor:
         tensors = [getattr(weight, name) for name in TENSOR_FIELDS]
         down, up = (None, None) if side is None else (side.down, side.up)
-        return linear_op(x, tensors, bias, down, up, self._format_json, self.backend, self.situ, input_act)
+        settings = self._format_json, self.backend, self.situ, input_act
+        return torch.ops.w8a8.linear(x, tensors, bias, down, up, *settings)  # type: ignore[no-any-return]
 
     @property
     def _title(self) -> str:
@@ -115,51 +115,3 @@ def _in_stored_basis(feed: Feed, weight: QuantWeight) -> Feed:
         part = x[rows] if weight.input_gain is None else x[rows] * weight.input_gain
         out[rows] = part if weight.basis is None else apply_blocks(part, weight.basis)
     return Feed(out)
-
-
-@torch.library.custom_op("w8a8::linear", mutates_args=())
-def linear_op(
-    x: Tensor,
-    tensors: list[Tensor | None],
-    bias: Tensor | None,
-    down: Tensor | None,
-    up: Tensor | None,
-    fmt: str,
-    backend: str,
-    situ: str,
-    input_act: str | None,
-) -> Tensor:
-    """A whole layer of any format. It takes no layer name, so blocks of one shape share a compiled graph."""
-    weight = _weight(fmt, tensors)
-    side = None if down is None or up is None else LowRank(down, up)
-    return _shared_runner(fmt, backend, situ)(x.detach(), weight, bias, input_act, side)
-
-
-@linear_op.register_fake
-def _(x: Tensor, tensors: Any, bias: Any, down: Any, up: Any, fmt: str, *options: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], WeightFormat.from_json(fmt).out_features))
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, tensors, _, down, _, ctx.fmt, _, _, input_act = inputs
-    ctx.plain = down is None and input_act is None
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    """The gradient for x, straight through the rounding, so that adapters can be trained around frozen layers."""
-    if not ctx.plain:
-        raise NotImplementedError("w8a8::linear has a gradient only without a side branch or an input activation.")
-    return grad @ dequantize(_weight(ctx.fmt, list(ctx.saved_tensors)), grad.dtype), *[None] * 8
-
-
-linear_op.register_autograd(_backward, setup_context=_remember)
-
-
-def _weight(fmt: str, tensors: list[Any]) -> QuantWeight:
-    return QuantWeight(WeightFormat.from_json(fmt), *tensors)
-
-
-@cache
-def _shared_runner(fmt: str, backend: str, situ: str) -> Runner:
-    return Runner("", WeightFormat.from_json(fmt), backend, situ)

@@ -29,11 +29,30 @@ def floats(**options):
         "\ufeff# first block, and one more\nBLOCKS.0.*  # why, really\nBlocks.1.Attn.Q,",
         "diffusion_model.blocks.0; model.diffusion_model.blocks.1.attn.q.weight",
         "\"blocks.0.*\", '*.blocks.1.attn.q'",
+        '["blocks.0.*", "blocks.1.attn.q"]',
+        "- blocks.0.\uff0a\u3001blocks.1.attn.q",
         ["blocks.0.", "blocks.1.attn.q"],
     ],
 )
 def test_exclude_as_typed(text):
     assert floats(exclude=text) == ["blocks.0.attn.Q", "blocks.0.mlp.0", "blocks.1.attn.Q"]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "blocks"),
+    [
+        ("[10-12]", {10}),
+        ("[1-10]", {1, 10}),
+        ("[0, 10]", {0, 10}),
+        ("{0..1}", {0, 1}),
+        ("[01]", {0, 1}),
+        ("1[0-8]", {10}),
+    ],
+)
+def test_sets_of_block_numbers(numbers, blocks):
+    assert {
+        int(name.split(".")[1]) for name in floats(exclude=f"blocks.{numbers}.mlp.*, blocks.{numbers}.attn")
+    } == blocks
 
 
 def test_a_number_does_not_match_longer_numbers():

@@ -14,7 +14,7 @@ from comfyui_w8a8.kernels.prologue import ACTIVATIONS
 from comfyui_w8a8.kernels.rotation import hadamard
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import dense as library
-from comfyui_w8a8.ops.runner import linear_op
+from comfyui_w8a8.ops.library.linear import linear_op
 from comfyui_w8a8.ops.selfcheck import noise
 from comfyui_w8a8.ops.weights import TENSOR_FIELDS, LowRank
 
