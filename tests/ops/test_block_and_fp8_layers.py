@@ -12,7 +12,8 @@ from comfyui_w8a8.ops.dispatch import choose
 from comfyui_w8a8.ops.engines import block, dequant, fp8
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import block as block_ops
-from comfyui_w8a8.ops.runner import Runner, linear_op
+from comfyui_w8a8.ops.library.linear import linear_op
+from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import dequantize, plan_format, quantize
 from comfyui_w8a8.ops.schemes.fp8 import E4M3, E5M2, FLOAT_INPUT, static_scale
 from comfyui_w8a8.ops.weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
