@@ -71,6 +71,7 @@ sys.modules.update({name: None for name in sys.modules if name.partition(".")[0]
 before, modules, environment = snapshot(), set(sys.modules), dict(os.environ)
 gpu_calls = []
 torch.cuda._lazy_init = lambda: gpu_calls.append("init")
+sys.addaudithook(lambda event, _: event in ("ctypes.dlopen", "subprocess.Popen") and gpu_calls.append(event))
 listed = asyncio.run(asyncio.run(pack.comfy_entrypoint()).get_node_list())
 [node.GET_SCHEMA() for node in listed]
 after = snapshot()
@@ -89,5 +90,5 @@ def test_loading_the_nodes_needs_no_triton_and_changes_nothing():
 
     assert seen["nodes"] >= 6
     assert seen["gpu"] == seen["replaced"] == seen["environment"] == []
-    heavy = ("bitsandbytes", "torch._inductor", "torch._dynamo", "cuda.", f"{bootstrap.PACKAGE}.kernels.nvrtc")
+    heavy = ("bitsandbytes", "torch._inductor", "torch._dynamo", "cuda.")
     assert [name for name in seen["modules"] if name.startswith(heavy)] == []
