@@ -25,7 +25,7 @@ def _weight(
         raise ValueError(f"Unknown weight-only scheme: {scheme!r}. Use one of: {', '.join(BITS)}.")
     weight = QuantWeight(WeightFormat(scheme, len(codes), k, 0, group, meta is not None), codes, scale, zero, meta)
     if (problem := mismatch(weight)) is not None:
-        raise ValueError(f"These tensors are not an {scheme} weight of {k} input features: {problem}.")
+        raise ValueError(f"These tensors do not fit {scheme} with {k} input features: {problem}.")
     if any(tensor.device != codes.device for tensor in weight.tensors().values()):
         raise ValueError("The tensors of a weight must be on one device.")
     return weight

@@ -25,16 +25,17 @@ _MIDDLE = 8  # the zero point of symmetric INT4
 @cache
 def layout_of(fmt: WeightFormat) -> Layout:
     """For a weight-only format, or a W8A8 one, whose weights are those of `int8_weight`."""
-    return Layout(fmt.out_features, fmt.in_features, BITS.get(fmt.scheme, 8), fmt.group, fmt.sparse)
+    if fmt.group not in (GROUP_SIZES.values() if fmt.scheme in GROUPED else (0,)):
+        raise ValueError(f"{fmt.scheme} cannot have groups of {fmt.group}")
+    bits = BITS.get(fmt.scheme, 8)
+    if fmt.sparse and (bits in (5, 6) or fmt.in_features % 8):
+        raise ValueError(f"{fmt.scheme} has no 2:4 form for {fmt.in_features} input features")
+    return Layout(fmt.out_features, fmt.in_features, bits, fmt.group, fmt.sparse)
 
 
 def mismatch(weight: QuantWeight) -> str | None:
     """How tensors from outside differ from what their format needs, or None. Kernels trust them to fit."""
     layout = layout_of(weight.format)
-    if layout.group not in (GROUP_SIZES.values() if layout.bits in (4, 8) else (0,)):
-        return f"it cannot have groups of {layout.group}"
-    if layout.sparse and (layout.bits in (5, 6) or layout.k % 8):
-        return "it cannot be 2:4"
     table = (layout.n, layout.groups)
     per_tensor = layout.bits == 8 and not layout.group and weight.scale.numel() == 1
     needs = {
