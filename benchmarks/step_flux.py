@@ -12,16 +12,16 @@ from step_variants import compare, whole_steps
 
 VARIANTS = (
     *("bf16", "bf16+compile"),
-    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8+compile", "w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
+    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
     *("stock_int8", "stock_int8+compile", "stock_fp8", "stock_fp8+compile"),
 )
 
 
 def run(
     variants: Sequence[str] = VARIANTS,
-    profiled: Sequence[str] = ("bf16", "w8a8", "w8a8_unfused", "stock_int8"),
+    profiled: Sequence[str] = ("bf16", "w8a8"),
     steps: int = 7,
     quiet: Quiet = nullcontext,
 ) -> list[dict[str, Any]]:
-    """Needs 40 GB of VRAM."""
+    """Needs 40 GB of VRAM. See `step_variants` for other variants, such as "w8a8+compile"."""
     return compare(FLUX, variants, whole_steps(steps), profiled, quiet)

@@ -141,6 +141,7 @@ def with_lora(model: Any, rank: int) -> Any:
 
 def compiled(model: Any) -> Any:
     """Inductor on each block, with the stock compile node's wrapper and guard filter."""
+    torch._dynamo.config.recompile_limit = 64  # all variants share the blocks' code, and past the limit it runs eagerly
     model = model.clone()
     blocks = [name for name, _ in model.model.named_modules() if name.rpartition(".")[0].endswith("blocks")]
     options = {"guard_filter_fn": lambda guards: ["transformer_options" not in guard.name for guard in guards]}

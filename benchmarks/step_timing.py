@@ -19,7 +19,7 @@ from step_models import Architecture
 from torch import Tensor
 
 Quiet = Callable[[], AbstractContextManager[Any]]  # entered around the timed part, for a GPU that is shared
-_PROFILED_STEPS = 4  # a card that has rested runs its first step at a higher clock
+_PROFILED_STEPS = 5  # a card that has rested runs its first step at a higher clock
 _KERNEL_KINDS = {  # the first match counts
     "attention": re.compile("flash|fmha|sdpa|attention", re.IGNORECASE),
     "convolution": re.compile("conv(?!rot|ert)|fprop|nchwToNhwc|nhwcToNchw"),
@@ -36,8 +36,7 @@ class Sampled(NamedTuple):
 
 
 def now() -> float:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+    torch.cuda.synchronize()
     return time.perf_counter()
 
 
@@ -52,45 +51,48 @@ def sample(
         return [[torch.randn(1, *architecture.context, generator=generator), pooled if architecture.pooled else {}]]
 
     noise, positive, negative = torch.randn(architecture.latent, generator=generator), text(), text()
-    marks, predictions = [], []
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
+    first: list[tuple[float, Tensor]] = []
 
+    # Events, not waits: the stock sampler does not wait between steps, so its host work overlaps the GPU's.
     def callback(step: int, denoised: Tensor, x: Tensor, total: int) -> None:
         if step == 0:
-            predictions.append((x - denoised).cpu())
-        marks.append(now())
+            first.append((now(), (x - denoised).cpu()))
         if after_step is not None:
             after_step(step)
+        marks[step].record()
 
     settings = (noise, steps + 1, architecture.cfg, "euler", "simple", positive, negative, torch.zeros_like(noise))
     start = now()
     comfy.sample.sample(model, *settings, callback=callback, disable_pbar=True)
-    return Sampled(marks[0] - start, 1e3 * statistics.median(b - a for a, b in pairwise(marks)), predictions[0])
+    torch.cuda.synchronize()
+    [(first_end, prediction)] = first
+    return Sampled(first_end - start, statistics.median(a.elapsed_time(b) for a, b in pairwise(marks)), prediction)
 
 
-def kernel_times(model: Any, architecture: Architecture) -> Counter[str]:
-    """Nanoseconds of GPU time in one step, by kernel name. Where kernels overlap, the earlier one gets the time."""
-    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    switches = {0: profiler.start, _PROFILED_STEPS: profiler.stop}
-    sample(model, architecture, _PROFILED_STEPS, lambda step: switches.get(step, lambda: None)())
+def _kernel_times(profiler: Any) -> Counter[str]:
+    """Nanoseconds on the GPU by kernel name. Where kernels overlap, the earlier one gets the time."""
     events = [e for e in profiler.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
     times: Counter[str] = Counter()
     busy_until = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         end = max(event.start_ns() + event.duration_ns(), busy_until)
-        times[event.name()[:80]] += (end - max(event.start_ns(), busy_until)) // _PROFILED_STEPS
+        times[event.name()[:80]] += end - max(event.start_ns(), busy_until)
         busy_until = end
     return times
 
 
-def profile_columns(times: Counter[str], step_ms: float) -> dict[str, Any]:
-    """Milliseconds by kind of kernel, their sum as a share of a step without the profiler, and the largest kernels."""
+def profile(model: Any, architecture: Architecture) -> dict[str, Any]:
+    """A step's milliseconds by kind of kernel, and their sum as a share of a step under the profiler."""
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    sampled = sample(model, architecture, _PROFILED_STEPS, lambda step: None if step else profiler.start())
+    profiler.stop()
     kinds = dict.fromkeys(_KERNEL_KINDS, 0.0)
-    for name, nanos in times.items():
-        kinds[next(kind for kind, pattern in _KERNEL_KINDS.items() if pattern.search(name))] += nanos / 1e6
-    return {f"{kind}_ms": round(ms, 1) for kind, ms in kinds.items() if ms} | {
-        "gpu_busy": round(sum(kinds.values()) / step_ms, 3),
-        "kernels_us": {name: nanos // 1000 for name, nanos in times.most_common(10)},
-    }
+    for name, nanos in _kernel_times(profiler).items():
+        kind = next(kind for kind, pattern in _KERNEL_KINDS.items() if pattern.search(name))
+        kinds[kind] += nanos / 1e6 / _PROFILED_STEPS
+    busy = round(sum(kinds.values()) / sampled.step_ms, 3)
+    return {f"{kind}_ms": round(ms, 1) for kind, ms in kinds.items() if ms} | {"gpu_busy": busy}
 
 
 def row(name: str, model: Any, sampled: Sampled, baseline: Sampled) -> dict[str, Any]:

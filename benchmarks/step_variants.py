@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -80,18 +80,20 @@ def warm_up(architecture: Architecture, variants: Sequence[str], home: torch.dev
 
 def _rows(
     contenders: Contenders, variants: Sequence[str], measure: Measure, profiled: Sequence[str]
-) -> Iterator[dict[str, Any]]:
-    baseline = None
+) -> list[dict[str, Any]]:
+    rows, baseline = {}, None
     for variant in variants:
         model = contenders.get(variant)
         sampled, columns = measure(model, contenders.architecture)
         baseline = baseline or sampled
         if "+lora" in variant:
             columns["error"] = None  # the baseline has no LoRA
-        if variant in profiled:
-            columns |= timing.profile_columns(timing.kernel_times(model, contenders.architecture), sampled.step_ms)
-        yield timing.row(variant, model, sampled, baseline) | columns
+        rows[variant] = timing.row(variant, model, sampled, baseline) | columns
         del model
+    # Last, because launches stay slower once the profiler has been attached.
+    for variant in filter(rows.__contains__, profiled):
+        rows[variant] |= timing.profile(contenders.get(variant), contenders.architecture)
+    return list(rows.values())
 
 
 @torch.inference_mode()
@@ -107,7 +109,7 @@ def compare(
     costs = warm_up(architecture, variants, home)
     timing.release()
     with quiet():
-        rows = list(_rows(Contenders(architecture, home), variants, measure, profiled))
+        rows = _rows(Contenders(architecture, home), variants, measure, profiled)
         timing.release()
     return [row | costs[row["variant"]] for row in rows]
 
