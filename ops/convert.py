@@ -84,7 +84,7 @@ def _convert(
     nearest = quantize(w, fmt)
     if not can_compensate(nearest):
         return nearest, None
-    h = hessian(torch.cat(stats.samples), w.device, fmt.rotation)
+    h = hessian(stats.codes(w.device), fmt.rotation)
     return compensate(w, nearest, h), Loss(name, "compensated")
 
 
@@ -94,8 +94,8 @@ def _prune(w: Tensor, fmt: WeightFormat, stats: LayerStats, rank: int) -> tuple[
     w = w.float()
     # Past this the correction takes more memory than pruning saves.
     rank = min(rank, 3 * w.numel() // (16 * sum(w.shape)))
-    fitted, held_out = stats.split()
-    h = hessian(fitted, w.device)
+    fitted, held_out = stats.split(w.device)
+    h = hessian(fitted)
     result = quantize(prune(w, h, rank), fmt)
     if rank:
         down, up = low_rank(w - decode(result), h, rank)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.prologue import row_chunks
 from .hooks import input_hook, linear_layers
 from .sensitivity import measure_sensitivity
 from .statistics import EXCERPT_ROWS, Calibration, LayerStats, encode_rows, excerpt, short_name
@@ -52,8 +53,10 @@ class _Reservoir:
         stays[torch.cat([self.keys, keys]).topk(capacity, largest=False, sorted=False).indices] = True
         slots, rows = (~stays[:capacity]).nonzero()[:, 0], stays[capacity:].nonzero()[:, 0]
         self.keys[slots] = keys[rows]
-        for some_slots, some_rows in zip(slots.split(1024), rows.split(1024), strict=True):
-            self.codes.index_copy_(0, some_slots, encode_rows(x[some_rows.to(x.device)]))
+        word = torch.uint8 if x.shape[1] % 8 else torch.int64  # torch copies element by element
+        rows = rows.to(x.device)
+        for part in row_chunks(len(rows), x.shape[1]):
+            self.codes.view(word).index_copy_(0, slots[part], encode_rows(x[rows[part]]).contiguous().view(word))
 
     def samples(self) -> tuple[Tensor, ...]:
         if self.tokens >= len(self.codes):

@@ -10,12 +10,12 @@ from ...kernels.rotation import rotate
 from .statistics import decode_rows
 
 
-def hessian(codes: Tensor, device: torch.device, rotation: int = 0) -> Tensor:
+def hessian(codes: Tensor, rotation: int = 0) -> Tensor:
     """Float32 [K, K]: the second moment of the encoded rows, shrunk towards its diagonal, in the rotated basis."""
     count, width = codes.shape
-    h = torch.zeros((width, width), device=device)
+    h = torch.zeros((width, width), device=codes.device)
     for rows in row_chunks(count, width):
-        x = decode_rows(codes[rows], device)
+        x = decode_rows(codes[rows])
         h.addmm_(x.T, x, alpha=1 / count)
     # A sample that is small beside the width shows correlations that are not there, and a fit would lean on them.
     # The floor is for channels that the sample never saw active.
@@ -31,6 +31,6 @@ def hessian(codes: Tensor, device: torch.device, rotation: int = 0) -> Tensor:
 
 def output_error(weight: Tensor, approximation: Tensor, codes: Tensor) -> float:
     """The relative error of the layer's output on the encoded rows, when `approximation` stands for `weight`."""
-    x = decode_rows(codes, weight.device)
+    x = decode_rows(codes)
     exact = x @ weight.T
     return float((x @ approximation.T - exact).norm() / exact.norm().clamp_min(1e-30))

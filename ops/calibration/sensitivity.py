@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,8 +37,8 @@ def probe_groups(names: Iterable[str], probes: int) -> list[list[str]]:
 
 
 def _add_noise(generator: torch.Generator, strength: float, x: Tensor) -> Tensor:
-    # One row of signs for each token would cost as much as the layer; 509, a prime, lines up with no image width.
-    signs = torch.randint(0, 2, (509, x.shape[-1]), dtype=torch.int8, generator=generator).to(x.device) * 2 - 1
+    # The signs repeat every 509 tokens, a prime, which lines up with no image width.
+    signs = torch.randint(0, 2, (509, x.shape[-1]), dtype=torch.int8, device=x.device, generator=generator) * 2 - 1
     rows = x.reshape(-1, x.shape[-1])
     size = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32) * (strength / x.shape[-1] ** 0.5)
     noise = signs[torch.arange(len(rows), device=x.device) % len(signs)]
@@ -75,10 +75,10 @@ def measure_sensitivity(
     reached: dict[str, None] = {}
     if not error(replay(layers, lambda name, x: reached.setdefault(name))) <= _REPEATABLE:
         return {}
-    generator = torch.Generator().manual_seed(0)
+    generator = cache(lambda device: torch.Generator(device).manual_seed(0))
 
     def moved(names: Iterable[str], strength: float) -> float:
-        power = error(replay(names, lambda name, x: _add_noise(generator, strength, x)))
+        power = error(replay(names, lambda name, x: _add_noise(generator(x.device), strength, x)))
         return power if power < 1 else 1.0  # also for noise that overflows the model
 
     shares = {}

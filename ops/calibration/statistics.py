@@ -31,9 +31,9 @@ def encode_rows(x: Tensor) -> Tensor:
     return x.to(torch.float8_e4m3fn).view(torch.uint8).cpu()
 
 
-def decode_rows(codes: Tensor, device: torch.device) -> Tensor:
+def decode_rows(codes: Tensor) -> Tensor:
     """Float32 rows with a mean square of 1, so that a few huge tokens cannot drown out the rest."""
-    x = codes.to(device).view(torch.float8_e4m3fn).float()
+    x = codes.view(torch.float8_e4m3fn).float()
     return functional.normalize(x, dim=1).mul_(x.shape[1] ** 0.5)
 
 
@@ -64,16 +64,20 @@ class LayerStats:
     def rows(self) -> int:
         return sum(len(sample) for sample in self.samples)
 
-    def split(self) -> tuple[Tensor, Tensor]:
+    def codes(self, device: torch.device) -> Tensor:
+        """All the encoded rows."""
+        return torch.cat([sample.to(device) for sample in self.samples])
+
+    def split(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Encoded rows to fit on, and a few others to measure the fit on."""
-        codes = torch.cat(self.samples)
-        held_out = torch.arange(len(codes)) % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1
+        codes = self.codes(device)
+        held_out = torch.arange(len(codes), device=device) % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1
         return codes[~held_out], codes[held_out]
 
     def some_rows(self, count: int) -> Tensor:
         """At most `count` decoded rows from all over the sample, on the CPU."""
         step = max(-(-self.rows // count), 1)
-        return decode_rows(torch.cat([sample[::step] for sample in self.samples]), torch.device("cpu"))
+        return decode_rows(torch.cat([sample[::step] for sample in self.samples]))
 
     def joined(self, later: LayerStats) -> LayerStats:
         measured = [stats for stats in (self, later) if stats.sensitivity is not None]

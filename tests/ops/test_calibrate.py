@@ -31,10 +31,17 @@ def test_the_budget_holds_and_the_sample_covers_every_call_evenly():
     model = nn.Sequential(nn.Linear(128, 8))
     stats = calibrate(model, lambda: [model(torch.eye(128)[call].expand(500, -1)) for call in range(8)], memory_gb=1e-4)
     assert 0.9e5 < stats.nbytes <= 1e5
-    rows = decode_rows(stats.layers["0"].samples[0], torch.device("cpu"))
+    rows = decode_rows(stats.layers["0"].samples[0])
     counts = rows.argmax(1).bincount()
     assert len(counts) == 8
     assert 0.7 < counts.min() / counts.float().mean() <= counts.max() / counts.float().mean() < 1.3
+
+
+@pytest.mark.parametrize("width", [5, 24])
+def test_rows_of_any_width_and_stride_are_kept_to_fp8_precision(width):
+    model, x = nn.Sequential(nn.Linear(width, 8)), torch.randn(width, 30).T
+    rows = decode_rows(calibrate(model, lambda: model(x)).layers["0"].samples[0])
+    assert nn.functional.cosine_similarity(rows, x).min() > 0.998
 
 
 def test_sensitivity_is_the_gain_from_a_layer_to_the_output():
