@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -56,8 +55,8 @@ class MmaTile:
         return -(-n // BLOCK_FEATURES) * -(-m // self.tokens)
 
     def cost(self, steps: int) -> int:
-        """A tile's time, in what one token adds to a step. On an H100 the weights take as long as 96 tokens."""
-        return steps * (self.tokens + 96)
+        """A tile's time, in what one token adds to a step. The weights take about as long as 32 tokens."""
+        return steps * (self.tokens + 32)
 
     def source(self, variant: Variant) -> str:
         own = {"BLOCK_TOKENS": self.tokens, "STAGES": self.stages, "HALF": f'"{variant.half_name}"'}
@@ -87,8 +86,8 @@ class WgmmaTile:
     def cost(self, steps: int) -> int:
         """A tile's time, in what one token adds to a step, as fitted on an H100.
 
-        Shared memory sets the pace, and the weights cross it as 60 tokens would. With four stages the output fills
-        the whole ring, so that the next tile starts late.
+        Shared memory sets the pace, and the weights cross it as 60 tokens would. The widest tile has a stage fewer
+        and is short of registers, which slows its epilogue.
         """
         return steps * (self.tokens + 60) + (6 if self.stages > 4 else 10) * self.tokens
 
@@ -106,6 +105,7 @@ DEVICE void wgmma_sparse(u32 (&d)[{count}], u64 a, u64 b, u32 meta, bool add) {{
 }}"""
 
 
+Tile = MmaTile | WgmmaTile
 WGMMA_TILES = tuple(WgmmaTile(tokens) for tokens in (208, 192, 176, 144, 128, 96, 64))
 
 
@@ -114,16 +114,15 @@ def mma_tiles(shared_memory: int) -> tuple[MmaTile, ...]:
     return tuple(MmaTile(tokens, min(shared_memory // MmaTile(tokens, 1).shared, 4)) for tokens in (128, 64))
 
 
-@lru_cache(maxsize=4096)
-def best_tile(card: Card, m: int, n: int, k: int) -> MmaTile | WgmmaTile:
+def best_tile(card: Card, m: int, n: int, k: int) -> Tile:
     """The tile that should finish [M, K] x [N, K] first."""
     hopper = card.sm == 90
     at_once = card.processors // 2 if hopper else card.processors
 
-    def cost(tile: MmaTile | WgmmaTile) -> int:
+    def cost(tile: Tile) -> int:
         return -(-tile.count(m, n) // at_once) * tile.cost(k // STEP_K)
 
-    tiles: tuple[MmaTile | WgmmaTile, ...] = WGMMA_TILES if hopper else mma_tiles(card.shared_memory)
+    tiles: tuple[Tile, ...] = WGMMA_TILES if hopper else mma_tiles(card.shared_memory)
     return min(tiles, key=cost)
 
 

@@ -48,7 +48,8 @@ struct Slab {
 
 DEVICE int lane_id() { return threadIdx.x & 31; }
 DEVICE int quad_feature() { return lane_id() & ~3; }
-DEVICE int quad_token(int i) { return 8 * (i >> 1) + 2 * (lane_id() & 3) + (i & 1); }
+DEVICE int token_step(int i) { return 8 * (i >> 1) + (i & 1); }  // from a thread's first token to its i-th
+DEVICE int quad_token(int i) { return 2 * (lane_id() & 3) + token_step(i); }
 
 // The metadata words of one step, as word[block][instruction].
 struct Metadata {
@@ -84,7 +85,8 @@ struct Scales {
 
     __device__ Scales(const Problem& o, int token0, int feature0) {
 #pragma unroll
-        for (int i = 0; i < (TOKENS + 31) / 32; ++i) token[i] = o.x_scale[min(token0 + 32 * i + lane_id(), o.tokens - 1)];
+        for (int i = 0; i < (TOKENS + 31) / 32; ++i)
+            token[i] = o.x_scale[min(token0 + 32 * i + lane_id(), o.tokens - 1)];
         const int feature = min(feature0 + lane_id(), o.features - 1);
         weight = o.w_scale[feature * o.w_scale_stride];
         bias = o.bias ? load_as_float(o.bias, feature) : 0.0f;
@@ -141,7 +143,9 @@ struct Gate {
           first(o.gate ? gate_of(token0) : Quad{OUT::ONES, OUT::ONES}) {}
 
     __device__ u32 item_of(int token) const { return u32(min(token, o.tokens - 1)) / u32(o.tokens_per_gate); }
-    __device__ Quad gate_of(int token) const { return *(const Quad*)(o.gate + item_of(token) * o.gate_stride + column); }
+    __device__ Quad gate_of(int token) const {
+        return *(const Quad*)(o.gate + item_of(token) * o.gate_stride + column);
+    }
 
     // `residual(i)` gives the i-th quad of this chunk's residual. It is called only if there is one.
     template <typename Residual>
@@ -184,6 +188,15 @@ DEVICE void finish_slab(Slab<TOKENS>& slab, const Scales<TOKENS>& scales, AddSid
     } else {
         scales.apply(slab, pack);
     }
+}
+
+// Writes this thread's quads of one chunk of a slab straight to the output.
+DEVICE void store_chunk(const Quad (&quads)[4], int chunk, const Problem& o, int token0, int feature0) {
+    const int first = token0 + quad_token(4 * chunk), left = feature0 < o.features ? o.tokens - first : 0;
+    char* const row = o.out + first * o.out_stride + (feature0 + quad_feature()) * OUT::BYTES;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        if (token_step(i) < left) *(Quad*)(row + token_step(i) * o.out_stride) = quads[i];
 }
 
 // Tiles are visited in bands of `band` feature tiles, so that those in flight together share operands in L2.

@@ -8,7 +8,7 @@
 //   side steps   `up` and `t` for 32 ranks, multiplied into the same registers once they are scaled
 //   pieces       32 KiB of output: the residual is loaded into it, replaced by the result, and sent from there
 //
-// So results drain while the next tile is computed, at no cost in shared memory.
+// So the residual is there when it is needed, and results drain while the next tile is computed.
 //
 // Macros: BLOCK_TOKENS, STAGES, SHARED_BYTES. Generated: wgmma_sparse and wgmma_half for BLOCK_TOKENS.
 
@@ -23,7 +23,11 @@ constexpr int CLUSTER = 2, SHARE = BLOCK_FEATURES / CLUSTER;
 
 // Output moves in boxes of CHUNK_TOKENS rows of 128 bytes.
 constexpr int BOX_BYTES = CHUNK_TOKENS * 128, CHUNK_BOXES = BLOCK_FEATURES * OUT::BYTES / 128;
-constexpr int PIECE_BOXES = 16, TILE_BOXES = BLOCK_TOKENS / CHUNK_TOKENS * CHUNK_BOXES;
+constexpr int PIECE_BOXES = 16, PIECE_CHUNKS = PIECE_BOXES / CHUNK_BOXES, CHUNKS = BLOCK_TOKENS / CHUNK_TOKENS;
+// With no residual to fetch, all but the last piece is stored from registers. That crosses shared memory once less
+// and leaves more stages for the next tile's operands, which is worth 5% when K is 3072.
+constexpr int DIRECT_CHUNKS = HAS_SINK || CHUNKS < PIECE_CHUNKS ? 0 : CHUNKS - PIECE_CHUNKS;
+constexpr int TILE_BOXES = (CHUNKS - DIRECT_CHUNKS) * CHUNK_BOXES;
 
 constexpr int X_OFFSET = BLOCK_FEATURES * VALUE_ROW, OPERAND_BYTES = X_OFFSET + BLOCK_TOKENS * STEP_K;
 constexpr int STAGE_BYTES = OPERAND_BYTES > PIECE_BOXES * BOX_BYTES ? OPERAND_BYTES : PIECE_BOXES * BOX_BYTES;
@@ -31,6 +35,7 @@ constexpr int SIDE_ROW = 2 * STEP_RANK;
 
 // TMA spends about as long on a short row as on a long one, so metadata comes for two steps at a time, on the barrier
 // of the first. Its slots need no barriers of their own: the ring has turned before one is written again.
+// That holds for an odd number of steps too, because every tile ends in at least one piece.
 constexpr int SLOT_ROW = 2 * META_ROW, SLOT_BYTES = BLOCK_FEATURES * SLOT_ROW, SLOTS = STAGES / 2 + 1;
 constexpr int SLOTS_OFFSET = STAGES * STAGE_BYTES, BARRIERS_OFFSET = SLOTS_OFFSET + SLOTS * SLOT_BYTES;
 
@@ -65,7 +70,8 @@ DEVICE void each_tile(const Problem& o, Visit visit) {
 
 // Where box `box` of a tile lies: x in bytes, y in tokens.
 DEVICE int2 box_origin(int box, int token0, int feature0) {
-    return make_int2(feature0 * OUT::BYTES + box % CHUNK_BOXES * 128, token0 + box / CHUNK_BOXES * CHUNK_TOKENS);
+    const int chunk = DIRECT_CHUNKS + box / CHUNK_BOXES;
+    return make_int2(feature0 * OUT::BYTES + box % CHUNK_BOXES * 128, token0 + chunk * CHUNK_TOKENS);
 }
 
 // ---- The loading thread ----
@@ -76,8 +82,8 @@ DEVICE void load_slabs(u32 to, const TensorMap& map, u32 barrier, int column, in
     const int row = blockIdx.x % CLUSTER * SHARE;
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, 0, 0, %4}], [%2], %5;"
-                 ::"r"(to + row * ROW), "l"(&map), "r"(barrier), "r"(column), "r"((feature0 + row) / SLAB), "h"(u16(0b11))
-                 : "memory");
+                 ::"r"(to + row * ROW), "l"(&map), "r"(barrier), "r"(column), "r"((feature0 + row) / SLAB),
+                 "h"(u16(0b11)) : "memory");
 }
 
 DEVICE void load(Ring ring, const Params& p) {
@@ -131,7 +137,8 @@ DEVICE void store(Ring ring, const Params& p) {
             if (lane < min(PIECE_BOXES, TILE_BOXES - first)) {
                 const int2 origin = box_origin(first + lane, token0, feature0);
                 asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-                             ::"l"(&p.out), "r"(ring.stage() + lane * BOX_BYTES), "r"(origin.x), "r"(origin.y) : "memory");
+                             ::"l"(&p.out), "r"(ring.stage() + lane * BOX_BYTES), "r"(origin.x), "r"(origin.y)
+                             : "memory");
             }
             asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
             __syncwarp();
@@ -186,7 +193,8 @@ DEVICE void multiply(Tile& tile, Ring& ring, int warp, int steps, bool in_range)
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int b = i & 1, half = i >> 1;
-            wgmma_sparse(tile.acc[b], weight_descriptor(stage, warp, b) + 2 * half, x + 4 * half, meta[i], step || half);
+            const u64 values = weight_descriptor(stage, warp, b);
+            wgmma_sparse(tile.acc[b], values + 2 * half, x + 4 * half, meta[i], step || half);
         }
         wgmma_commit();
         ring.advance();
@@ -218,8 +226,9 @@ DEVICE void add_side(Tile& tile, Ring& ring, int warp, int rank) {
 }
 
 // Puts this thread's quads of one chunk into the current piece, and hands the piece on when it is complete.
-DEVICE void write_chunk(Quad (&quads)[4], int chunk, const Gate& gate, Ring& ring, u8* shared, int warp) {
-    const int box = chunk * CHUNK_BOXES % PIECE_BOXES, column = (warp * SLAB + quad_feature()) * OUT::BYTES;
+DEVICE void stage_chunk(Quad (&quads)[4], int chunk, const Gate& gate, Ring& ring, u8* shared, int warp) {
+    const int box = (chunk - DIRECT_CHUNKS) % PIECE_CHUNKS * CHUNK_BOXES;
+    const int column = (warp * SLAB + quad_feature()) * OUT::BYTES;
     if (box == 0) mbarrier_wait(ring.full(), ring.phase);
     u8* const first_box = shared + ring.index * STAGE_BYTES + (box + column / 128) * BOX_BYTES;
     const auto place = [&](int i) -> Quad& {
@@ -228,7 +237,7 @@ DEVICE void write_chunk(Quad (&quads)[4], int chunk, const Gate& gate, Ring& rin
     gate.apply(quads, chunk, place);
 #pragma unroll
     for (int i = 0; i < 4; ++i) place(i) = quads[i];
-    if (box + CHUNK_BOXES < PIECE_BOXES && chunk + 1 < BLOCK_TOKENS / CHUNK_TOKENS) return;
+    if (box + CHUNK_BOXES < PIECE_BOXES && chunk + 1 < CHUNKS) return;
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
     if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(ring.written()) : "memory");
@@ -244,7 +253,10 @@ DEVICE void compute(Ring ring, const Problem& o, u8* shared, int warp) {
         multiply(tile, ring, warp, o.k / STEP_K, feature0 < o.features);
         finish_slab(
             tile, scales, [&] { add_side(tile, ring, warp, o.rank); },
-            [&](Quad(&quads)[4], int chunk) { write_chunk(quads, chunk, gate, ring, shared, warp); });
+            [&](Quad(&quads)[4], int chunk) {
+                if (chunk < DIRECT_CHUNKS) store_chunk(quads, chunk, o, token0, feature0);
+                else stage_chunk(quads, chunk, gate, ring, shared, warp);
+            });
     });
 }
 

@@ -50,7 +50,8 @@ def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | No
     if feed.tokens <= weight_only.FEW_TOKENS:
         return weight_only.run(feed, weight, bias, side, sink)
     fmt = weight.format
-    operands = (*feed.int8(fmt.rotation), *_compressed(weight), weight.scale.float().contiguous())
+    scale = weight.scale if weight.scale.dtype == torch.float32 else weight.scale.float()
+    operands = (*feed.int8(fmt.rotation), *_compressed(weight), scale.contiguous())
     if feed.x.dtype != torch.float32:
         epilogue, out = epilogue_for(feed, fmt.out_features, bias, side, sink, fmt.rotation)
         if fits(epilogue, out):

@@ -73,6 +73,15 @@ def test_operands_that_the_kernels_cannot_address(backend, scheme):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_a_broadcast_residual_and_a_gate_of_another_dtype(backend):
+    weight, x = pruned_weight(), noise(33, K)
+    runner, product = runner_for(weight, backend), x.float() @ dequantize(weight).float().T
+    residual, gate = noise(1, N).expand(33, N), noise(N, dtype=torch.float32)
+    assert error(runner.run(Feed(x), weight, None, None, Sink(residual=residual)), product + residual) < 0.012
+    assert error(runner.run(Feed(x), weight, None, None, Sink(gate)), product * gate) < 0.012
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_any_token_count(backend):
     weight, bias = pruned_weight(), noise(N)
     runner = runner_for(weight, backend)
