@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="'glob = scheme' or 'glob = float'; may be repeated",
     )
     option("backend", f"{', '.join(BACKENDS)}. Only sparse changes the file: it prunes, which costs quality", "NAME")
+    option("situ", "accepted so that options carry over; it does not change the file", "MODE")
     option("sparse-min-k", "with sparse, do not prune layers with fewer input features", "N")
     option("sparse-fraction", "with sparse, the share of the eligible work to prune", "SHARE")
 

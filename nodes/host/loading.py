@@ -5,12 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.quant_ops
 import comfy.utils
 import torch
 
-from ...ops.checkpoint.container import CheckpointError, Entry, open_tensor_file
+from ...ops.checkpoint.container import CheckpointError, Entry, TensorFile, open_tensor_file
 from ...ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
 from ...ops.checkpoint.names import is_turbo_branch
 from ...ops.checkpoint.reader import read_checkpoint
@@ -25,6 +26,7 @@ from .patching import compute_dtype
 from .progress import Progress, conversion_device
 from .renaming import find_network
 from .sources import describe, linears, weight_bytes
+from .twin import clone_onto, copy_tree
 
 
 def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
@@ -54,9 +56,8 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
         quant = quantized_weight(network, source, plan, options, requantize, device, report).to(patcher.offload_device)
         replacements[layer] = new = QLinear(plan.name, quant, layer.bias, dtype, plan.backend, options.situ)
         report.add_quantized(new.runner, quant, source.nbytes, patcher.load_device, plan.reason)
-    for name, module in list(patcher.model.named_modules(remove_duplicate=False)):
-        if module in replacements:
-            patcher.model.set_submodule(name, replacements[module])
+    # A copy, because the model may also hold a layer outside its tree, and would run that with its stand-in.
+    patcher = clone_onto(patcher, copy_tree(patcher.model, replacements)[id(patcher.model)])
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
     patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
     return adopt(patcher, options, report), report
@@ -64,8 +65,7 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
 
 def _open(path: Path) -> Checkpoint:
     file = open_tensor_file(path)
-    # Tensors that are kept as they are come from ComfyUI's mapping, which dynamic VRAM can drop and read again.
-    if not file.pickled and path.suffix.lower() in (".safetensors", ".sft") and not comfy.utils.DISABLE_MMAP:
+    if _worth_mapping(file):
         try:
             file = file.mapped_as(comfy.utils.load_torch_file(str(path)))
         except Exception as error:  # safetensors has an exception type of its own
@@ -73,6 +73,17 @@ def _open(path: Path) -> Checkpoint:
     checkpoint = read_checkpoint(file, comfy.quant_ops.QUANT_ALGOS)
     checkpoint.tensors = {key: entry for key, entry in checkpoint.tensors.items() if not is_turbo_branch(key)}
     return find_network(checkpoint)
+
+
+def _worth_mapping(file: TensorFile) -> bool:
+    """Whether the model would keep tensors of ComfyUI's mapping, which the system can drop and read again.
+
+    Otherwise a mapping only costs: Windows charges the whole file against the page file.
+    """
+    if file.pickled or file.path.suffix.lower() not in (".safetensors", ".sft"):
+        return False
+    has_codes = any(entry.dtype.itemsize == 1 for entry in file.entries.values())
+    return bool(comfy.memory_management.aimdo_enabled or (has_codes and not comfy.utils.DISABLE_MMAP))
 
 
 def _plan(

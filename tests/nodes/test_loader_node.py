@@ -9,6 +9,7 @@ import comfy.sd
 import comfy.utils
 import pytest
 import torch
+from comfy.ldm.flux.model import Flux
 from comfy_kitchen.tensor import QuantizedTensor
 
 from comfyui_w8a8.cli.main import main
@@ -184,8 +185,6 @@ def test_a_format_of_comfyuis_own_is_left_to_it(flux, folder):
 
 
 def test_a_quantized_weight_that_is_no_linear_layers_is_decoded(flux, folder, monkeypatch):
-    from comfy.ldm.flux.model import Flux
-
     def with_table(self, *args, operations, init=Flux.__init__, **kwargs):
         init(self, *args, operations=operations, **kwargs)
         self.tokens, self.floats = operations.Embedding(192, 256), operations.Embedding(192, 256)
@@ -199,6 +198,16 @@ def test_a_quantized_weight_that_is_no_linear_layers_is_decoded(flux, folder, mo
     for embedding in (model.model.diffusion_model.tokens, model.model.diffusion_model.floats):
         assert relative_error(embedding.weight, table) < 0.005
     assert torch.equal(sample(model), sample(folder.load(folder.write(flux | {"floats.weight": table}))[0]))
+
+
+def test_a_layer_held_outside_the_tree_is_replaced_too(flux, folder, monkeypatch):
+    def with_shortcut(self, *args, init=Flux.__init__, **kwargs):
+        init(self, *args, **kwargs)
+        self.shortcut = [self.single_blocks[0].linear1]
+
+    monkeypatch.setattr(Flux, "__init__", with_shortcut)
+    model, _ = folder.load(folder.write(flux))
+    assert model.model.diffusion_model.shortcut == [layers(model)["diffusion_model.single_blocks.0.linear1"]]
 
 
 @pytest.mark.parametrize(
@@ -238,7 +247,7 @@ def test_progress_and_cancel(flux, folder, monkeypatch):
 
 @memory.needs_linux
 def test_peak_memory_is_near_the_size_of_the_result(flux, folder):
-    large = models.state_dict("flux", hidden_size=512, num_heads=4, depth=6, depth_single_blocks=12)
+    large = models.state_dict("flux", hidden_size=512, num_heads=4, depth=10, depth_single_blocks=20)
     measure = """
 from support import memory
 bootstrap.load_pack()
