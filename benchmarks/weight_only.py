@@ -21,7 +21,7 @@ from comfyui_w8a8.ops.sparsity import magnitude_mask
 from comfyui_w8a8.ops.weights import QuantWeight
 
 # (outputs, inputs): token counts. The first is a modulation layer of Flux.1.
-CASES = {(18432, 3072): (1, 16, 64, 512, 4096), (14336, 4096): (1, 16)}
+CASES = {(18432, 3072): (1, 16, 64, 128, 512, 4096), (14336, 4096): (1, 16)}
 FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "int8": ("int8_weight", {}),
     "fp6": ("fp6_weight", {}),
@@ -69,7 +69,7 @@ def run() -> list[dict[str, Any]]:
         always, few = rivals(n, k)
         for tokens in token_counts:
             x = torch.randn(tokens, k, device="cuda", dtype=torch.bfloat16)
-            layers = always | few if tokens <= 64 else always
+            layers = always | few if tokens <= 128 else always
             times = gpu_times({name: partial(layer, x) for name, layer in layers.items()}, milliseconds=4)
             for name, time in times.items():
                 case = {"shape": f"{n}x{k}", "tokens": tokens, "format": name}

@@ -1,41 +1,52 @@
 // out = x W^T + bias for a few tokens of 16-bit floats, with W in any weight-only format (see packing.py).
 //
 // Time goes to reading W, so every byte of it travels once, straight into the registers that the tensor cores read.
-// A block owns 16 * TILES channels and 16 tokens. Its warps split K between them and add their sums up in a fixed
-// order, so there is no workspace and no atomic, and results repeat exactly.
+// A block owns 32 channels and 16 tokens. Its warps split K between them and add their sums up in a fixed order, so
+// there is no workspace and no atomic, and results repeat exactly. Other warps hide a warp's wait for memory: on an
+// H100, prefetching into registers, shared memory or L2 was slower.
 //
 // A sum over K may be taken in any order. So each of the four lanes that share a row takes SPAN consecutive columns
 // of both W and x, and hands them to the instruction as if they were the scattered ones that it asks for.
 //
-// Macros: HALF (bf16, f16), BITS (4, 5, 6, 8), GROUP (columns to a scale, or 0 for the whole row), SPARSE, TILES.
+// Macros: HALF (bf16, f16), BITS (4, 5, 6, 8), GROUP (columns to a scale; 0 for the whole row), SPARSE, K, ROW_BYTES,
+// GROUPS (scales in a row), WARPS, and MIN_BLOCKS (on a multiprocessor).
 
 constexpr bool BRAIN = HALF::ONES == bf16::ONES;
 constexpr int MANTISSA = BRAIN ? 7 : 10;
-constexpr int SPAN = BITS == 8 && !SPARSE ? 16 : 32;
-constexpr int STORED = SPARSE ? SPAN / 2 : SPAN;           // values that a lane reads of a row in one step
-constexpr int WORDS = STORED * (BITS == 8 ? 8 : 4) / 32;
-constexpr int CHANNELS = 16 * TILES;
+constexpr int CHANNELS = 32;
 constexpr int TOKENS = 16;
-constexpr int PITCH = CHANNELS + 4;                        // keeps the accumulators' stores in different banks
+constexpr int SPAN = 32;
+constexpr int STEP = 4 * SPAN;
+constexpr int WORDS = (SPARSE ? SPAN / 2 : SPAN) * (BITS == 8 ? 8 : 4) / 32;
+// Where a whole step shares a scale, scaling its sums takes a quarter of the instructions that scaling weights does.
+// The 2:4 kernel has no registers to spare for the second set of sums.
+constexpr bool SCALE_SUMS = GROUP >= STEP && !SPARSE;
 
 struct Params {
-    const u8* x;       // [M, K]
-    const u8* codes;   // [N, row_bytes]
-    const void* scale; // bf16 [N, ceil(K / GROUP)], or float [N] or [1]
-    const u8* zero;    // like the groups' scales; dense INT4 only
-    const u8* meta;    // [N, K / 8]
-    const u16* bias;   // [N] or null
-    u16* out;          // [M, N]
-    i64 x_stride;      // in bytes
-    int m, n, k, row_bytes, scale_stride;
+    const u8* x;        // [M, K]
+    const u8* codes;    // [N, ROW_BYTES]
+    const void* scale;  // bf16 [N, GROUPS] with a GROUP, else float [N] or [1]
+    const u8* zero;     // [N, GROUPS], dense INT4 only
+    const u8* meta;     // [N, K / 8], 2:4 only
+    const u16* bias;    // [N] or null
+    u16* out;           // [M, N]
+    i64 x_stride;       // in bytes
+    int m, n, per_channel;
 };
 
 // What a lane holds of one row during one step.
 struct Span {
     u32 words[WORDS];
-    u32 signs, tops;   // the bit planes of FP5 and FP6
-    uint4 meta;        // of all four lanes
+    u32 signs, tops;  // the bit planes of FP5 and FP6
+    uint4 meta;       // of all four lanes
     u32 scale, zero;
+};
+
+// One warp's shared memory: a step of x, and in the end its sums. Read straight from L1 in the order that the lanes
+// want it, x costs more than the weights do.
+union __align__(256) Scratch {
+    uint4 x[TOKENS][STEP / 8];
+    float sums[TOKENS][CHANNELS + 4];  // padded, to keep the stores in different banks
 };
 
 DEVICE constexpr u32 both(u32 half) { return half * 0x10001u; }
@@ -75,7 +86,7 @@ DEVICE u32 unpack(const Span& span, int i) {
         if (BITS == 6) pair = merge(plane(span.tops, AT + 4), both(16 << AT), pair);
         pair = multiply2(pair, both((2 * BIAS - (BITS == 6 ? 3 : 1)) << MANTISSA));
     }
-    if (!GROUP) return pair;
+    if (!GROUP || SCALE_SUMS) return pair;
     const float scale = __uint_as_float(span.scale << 16);
     return multiply2(pair, BRAIN ? both(span.scale) : HALF::pack(scale, scale));
 }
@@ -94,43 +105,55 @@ DEVICE u32 positions(const Span& upper, const Span& lower, int half, int lane) {
 
 // ---- Loads ----
 
-// Weights are read once: keeping them out of L1 leaves it to x, which every block reads.
+template <typename T> DEVICE T read(const void* base, i64 bytes) { return *(const T*)((const u8*)base + bytes); }
+
+DEVICE void stream(u32 (&to)[2], const u8* from) {
+    asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+}
+
 DEVICE void stream(u32 (&to)[4], const u8* from) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
 }
 
-DEVICE void stream(u32 (&to)[2], const u8* from) {
-    asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+// These two loads share their sectors, so the second has to find them in L1.
+DEVICE void stream(u32 (&to)[8], const u8* from) {
+#pragma unroll
+    for (int i = 0; i < 8; i += 4)
+        asm volatile("ld.global.L1::evict_first.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[i]), "=r"(to[i + 1]), "=r"(to[i + 2]), "=r"(to[i + 3]) : "l"(from + 4 * i));
 }
 
-template <typename T> DEVICE T read(const void* base, i64 bytes) { return __ldg((const T*)((const u8*)base + bytes)); }
-
-DEVICE Span load_span(const Params& p, int channel, u32 column) {
+DEVICE Span load_span(const Params& p, i64 channel, u32 column) {
     Span span;
-    const u8* row = p.codes + (i64)channel * p.row_bytes;
+    const u8* row = p.codes + channel * ROW_BYTES;
     stream(span.words, row + column / SPAN * WORDS * 4);
-#if PREFETCH
-    if (column + blockDim.x / 8 * SPAN * PREFETCH < p.k) prefetch_l2(row + (column / SPAN + blockDim.x / 8 * PREFETCH) * WORDS * 4);
-#endif
-    if (BITS == 5 || BITS == 6) span.signs = read<u32>(row, p.row_bytes / BITS * 4 + column / 8);
-    if (BITS == 6) span.tops = read<u32>(row, p.row_bytes / BITS * 5 + column / 8);
-    if (SPARSE) span.meta = read<uint4>(p.meta, (i64)channel * (p.k / 8) + column / 128 * 16);
-    const i64 group = (i64)channel * p.scale_stride + (GROUP ? column / GROUP : 0);
+    if (BITS == 5 || BITS == 6) span.signs = read<u32>(row + column / 8, ROW_BYTES / BITS * 4);
+    if (BITS == 6) span.tops = read<u32>(row + column / 8, ROW_BYTES / BITS * 5);
+    if (SPARSE) span.meta = read<uint4>(p.meta, channel * (K / 8) + column / STEP * 16);
+    const i64 group = channel * GROUPS + (GROUP ? column / (GROUP ? GROUP : 1) : 0);
     if (GROUP) span.scale = read<u16>(p.scale, group * 2);
     span.zero = BITS == 4 && !SPARSE ? read<u8>(p.zero, group) : 8;
     return span;
 }
 
-// The B operand for eight columns of each lane's span, or zeros. `x` is at the first lane's eight.
-DEVICE uint4 load_tokens(const u8* x, int lane, bool wanted) {
-    if (!SPARSE && !wanted) return uint4{};
-#if FAKE
-    if (!SPARSE) return read<uint4>(x, lane * 16);
-#endif
-    if (!SPARSE) return read<uint4>(x, lane * SPAN * 2);
-    // A group of four is shared by two lanes here, whereas one lane holds both of its weights.
-    const uint4 a = read<uint4>(x, lane / 2 * SPAN * 2), b = read<uint4>(x, (2 + lane / 2) * SPAN * 2);
+// Where eight columns of a token lie: moved about within their span, so that no eight lanes meet in a bank.
+DEVICE u32 place(const Scratch& scratch, u32 token, u32 octet) {
+    return shared_address(&scratch.x[token][octet ^ octet / 8 * 2 ^ token % 2]);
+}
+
+// Sixteen bytes of x, or zeros.
+DEVICE void copy_octet(u32 to, const u8* from, bool inside) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(inside ? 16 : 0));
+}
+
+// The B operand for octet j of every span and for tokens 8h to 8h + 7. `first` is the place of this lane's octet 0.
+DEVICE uint4 load_tokens(u32 first, int j, int h, int lane) {
+    const u32 rows = 8 * h * STEP * 2;
+    const uint4 a = load_shared((first ^ 16 * j) + rows);
+    if (!SPARSE) return a;
+    // Two lanes share each group of four here, whereas one lane holds both of its weights.
+    const uint4 b = load_shared((first ^ 16 * (j ^ 2)) + rows + STEP);
     return lane % 2 ? uint4{a.y, b.y, a.w, b.w} : uint4{a.x, b.x, a.z, b.z};
 }
 
@@ -157,61 +180,83 @@ DEVICE uint4 operand(const Span& upper, const Span& lower, int i) {
     return uint4{unpack(upper, i), unpack(lower, i), unpack(upper, i + 1), unpack(lower, i + 1)};
 }
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS) weight_only(const Params p) {
-    extern __shared__ float partial[];  // [warps, TOKENS, PITCH]
-    const int warp = threadIdx.x / 32, warps = blockDim.x / 32, row = threadIdx.x % 32 / 4, lane = threadIdx.x % 4;
-    // Blocks that share weights are neighbours, so that all but one of them find the weights in L2.
-    const int token_blocks = (p.m + TOKENS - 1) / TOKENS;
-    const int first_token = blockIdx.x % token_blocks * TOKENS, first_channel = blockIdx.x / token_blocks * CHANNELS;
-    const int tokens = min(p.m - first_token, TOKENS);
-    const u8* x[2];
-    for (int h = 0; h < 2; ++h) x[h] = p.x + min(first_token + 8 * h + row, p.m - 1) * p.x_stride;
-
-    float sums[TILES][2][4] = {};
-#pragma unroll UNROLL
-    for (int start = warp * 4 * SPAN; start < p.k; start += warps * 4 * SPAN) {
-        // Past the edges of W, a lane reads weights that exist, and meets zeros in x or has its sums dropped.
-        const int column = start + lane * SPAN;
-        Span spans[TILES][2];
+// One step. spans[r] is of channel 8r + row, and sums[t][h] of channels from 16t and tokens from 8h.
+DEVICE void multiply(float (&sums)[2][2][4], const Span (&spans)[4], u32 first, int lane) {
+    float unscaled[2][2][4] = {};
+    auto& d = SCALE_SUMS ? unscaled : sums;
 #pragma unroll
-        for (int r = 0; r < 2 * TILES; ++r)
-            spans[r / 2][r % 2] = load_span(p, min(first_channel + 8 * r + row, p.n - 1), min(column, p.k - SPAN));
+    for (int i = 0; i < SPAN / 8 * 2; ++i) {
+        const int j = i / 2, h = i % 2;
+        const uint4 b = load_tokens(first, j, h, lane);
 #pragma unroll
-        for (int j = 0; j < SPAN / 8; ++j) {
-            uint4 b[2];
-#pragma unroll
-            for (int h = 0; h < 2; ++h)
-                b[h] = load_tokens(x[h] + (start + (FAKE && !SPARSE ? 32 : 8) * j) * 2, lane, 8 * h + row < tokens && column < p.k);
-#pragma unroll
-            for (int t = 0; t < TILES; ++t) {
-                const Span &upper = spans[t][0], &lower = spans[t][1];
-                if constexpr (SPARSE) {
-                    const uint4 a = operand(upper, lower, 2 * j);
-                    const u32 meta = positions(upper, lower, j / 2, lane);
-#pragma unroll
-                    for (int h = 0; h < 2; ++h) (j % 2 ? mma_sparse<1> : mma_sparse<0>)(sums[t][h], a, b[h], meta);
-                } else {
-                    const uint4 early = operand(upper, lower, 4 * j), late = operand(upper, lower, 4 * j + 2);
-#pragma unroll
-                    for (int h = 0; h < 2; ++h) mma(sums[t][h], early, b[h].x, b[h].y), mma(sums[t][h], late, b[h].z, b[h].w);
-                }
+        for (int t = 0; t < 2; ++t) {
+            const Span &upper = spans[2 * t], &lower = spans[2 * t + 1];
+            if constexpr (SPARSE) {
+                const uint4 a = operand(upper, lower, 2 * j);
+                const u32 meta = positions(upper, lower, j / 2, lane);
+                if (j % 2) mma_sparse<1>(d[t][h], a, b, meta); else mma_sparse<0>(d[t][h], a, b, meta);
+            } else {
+                mma(d[t][h], operand(upper, lower, 4 * j), b.x, b.y);
+                mma(d[t][h], operand(upper, lower, 4 * j + 2), b.z, b.w);
             }
         }
     }
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+        const int t = i / 8, h = i / 4 % 2, e = i % 4;
+        if (SCALE_SUMS) sums[t][h][e] += d[t][h][e] * __uint_as_float(spans[2 * t + e / 2].scale << 16);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, MIN_BLOCKS) w8a8_weight_only(const Params p) {
+    extern __shared__ Scratch scratch[];
+    const u32 warp = threadIdx.x / 32, row = threadIdx.x % 32 / 4, lane = threadIdx.x % 4;
+    // Blocks that share weights are neighbours, so that all but one of them find the weights in L2.
+    const u32 token_blocks = (p.m + TOKENS - 1) / TOKENS, first_token = blockIdx.x % token_blocks * TOKENS;
+    const u32 tokens = min(p.m - first_token, TOKENS);
+    // The last block steps back to stay inside W. It and its neighbour then write the same values to some channels.
+    const u32 first_channel = min(blockIdx.x / token_blocks * CHANNELS, p.n - CHANNELS);
+
+    // A thread copies one octet of every other token. Tokens that are not there stay undefined, as do only their sums.
+    const u32 octet = threadIdx.x % 16, odd = threadIdx.x / 16 % 2;
+    const u8* x = p.x + (first_token + odd) * p.x_stride + 16 * octet;
+    int rows = tokens - odd;
+    u32 copy_to = place(scratch[warp], odd, octet), first = place(scratch[warp], row, 4 * (SPARSE ? lane / 2 : lane));
+    asm("" : "+l"(x), "+r"(rows), "+r"(copy_to), "+r"(first));  // else they are worked out anew in every step
+
+    float sums[2][2][4] = {};
+#pragma unroll 1
+    for (u32 start = warp * STEP; start < K; start += WARPS * STEP) {
+        // Past the end of a row, a lane reads weights that exist and meets zeros for x.
+        const auto inside = [&](u32 column) { return K % STEP == 0 || start + column < K; };
+        Span spans[4];
+#pragma unroll
+        for (int r = 0; r < 4; ++r)
+            spans[r] = load_span(p, (i64)(first_channel + row) + 8 * r, start + inside(lane * SPAN) * lane * SPAN);
+        const u8* from = inside(8 * octet) ? x + 2 * start : p.x;
+#pragma unroll
+        for (int i = 0; i < TOKENS; i += 2, from += 2 * p.x_stride)
+            if (i < rows) copy_octet(copy_to + i * STEP * 2, from, inside(8 * octet));
+        __syncwarp();  // keeps ptxas from putting off the weights' loads until after the wait
+        copy_async_wait();
+        __syncwarp();
+        multiply(sums, spans, first, lane);
+        __syncwarp();
+    }
 
 #pragma unroll
-    for (int i = 0; i < TILES * 8; ++i) {
+    for (int i = 0; i < 16; ++i) {
         const int t = i / 8, h = i / 4 % 2, e = i % 4;
-        partial[(warp * TOKENS + 8 * h + 2 * lane + e % 2) * PITCH + 16 * t + e / 2 * 8 + row] = sums[t][h][e];
+        scratch[warp].sums[8 * h + 2 * lane + e % 2][16 * t + e / 2 * 8 + row] = sums[t][h][e];
     }
+    const u32 offset = threadIdx.x % CHANNELS, channel = first_channel + offset;
+    const float scale = GROUP ? 1 : ((const float*)p.scale)[p.per_channel ? channel : 0];
+    const float bias = p.bias ? HALF::unpack(p.bias[channel]).x : 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < tokens * CHANNELS; i += blockDim.x) {
-        const int token = i / CHANNELS, channel = first_channel + i % CHANNELS;
-        if (channel >= p.n) continue;
+    for (u32 token = warp; token < tokens; token += WARPS) {
         float y = 0;
-        for (int w = 0; w < warps; ++w) y += partial[(w * TOKENS + token) * PITCH + i % CHANNELS];
-        if (!GROUP) y *= ((const float*)p.scale)[channel * p.scale_stride];
-        if (p.bias) y += HALF::unpack(p.bias[channel]).x;
+        for (int w = 0; w < WARPS; ++w) y += scratch[w].sums[token][offset];
+        y = y * scale + bias;
         p.out[(i64)(first_token + token) * p.n + channel] = (u16)HALF::pack(y, y);
     }
 }

@@ -22,7 +22,7 @@ from . import dequant
 from .base import Engine, finish
 
 FEW_TOKENS = 16  # up to here a W8A8 layer, too, is faster with its activations left in float
-UNPACKED_TOKENS = 64  # past this, unpacking once for every 16 tokens costs more than writing the float weight out
+UNPACKED_TOKENS = 128  # past this, unpacking once for every 16 tokens costs more than writing the float weight out
 CHUNK_ELEMENTS = 1 << 26  # of float weight at a time
 
 

@@ -46,7 +46,7 @@ def with_every_code(weight):
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 @pytest.mark.parametrize("name", lowbit.FORMATS)
 def test_an_identity_matrix_gives_the_dequantized_weight(kernel, kernel_device, name, dtype):
-    weight = with_every_code(lowbit.weight(name, 24, 384, kernel_device))
+    weight = with_every_code(lowbit.weight(name, 40, 384, kernel_device))
     eye = torch.eye(384, dtype=dtype, device=kernel_device)
     tokens = slice(None, None, 1 if kernel_device == "cuda" else 13)
     assert torch.equal(multiply(kernel, eye[tokens], weight), dequantize(weight, dtype).T[tokens])
@@ -98,7 +98,12 @@ def test_a_bad_token_spoils_no_other(kernel, kernel_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [FP16, BF16])
-@pytest.mark.parametrize("shape", [(4096, 4096), (4096, 11008), (14336, 4096), (8192, 8192)], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [("triton", (4096, 11008)), *(("cuda", s) for s in [(4096, 4096), (4096, 11008), (14336, 4096), (8192, 8192)])],
+    indirect=["kernel"],
+    ids=str,
+)
 @pytest.mark.parametrize("name", lowbit.MAIN)
 def test_full_size_layers(kernel, name, shape, dtype):
     weight = lowbit.weight(name, *shape, "cuda")

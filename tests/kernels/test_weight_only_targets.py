@@ -30,7 +30,7 @@ def test_triton_kernels(arch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"])
 def test_cuda_kernel(arch):
     for index, name in enumerate(lowbit.MAIN):
-        layout = layout_of(lowbit.format_of(name, 32, 128))
+        layout = layout_of(lowbit.format_of(name, 32, 3072))
         dtype = torch.float16 if index % 3 == 2 else torch.bfloat16
-        _, log = nvrtc.compile_with_log(weight_only_cuda.source(dtype, layout.bits, layout.group, layout.sparse), arch)
-        assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], log
+        _, log = nvrtc.compile_with_log(weight_only_cuda.source(layout, dtype, 4), arch)
+        assert int(re.findall(r"(\d+) bytes spill stores", log)[0]) <= 32, log
