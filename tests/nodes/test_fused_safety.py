@@ -106,6 +106,18 @@ def test_an_object_patch_on_another_method():
     assert_steps_aside(block, arguments, plain)
 
 
+def test_a_subclass_put_on_top():
+    block, arguments, plain = fused_block("qwen")
+    block.__class__ = type("Theirs", (type(block),), {"_apply_gate": lambda self, x, y, *_: y})
+    assert_steps_aside(block, arguments, plain)
+
+
+def test_a_host_that_a_family_cannot_import_from_is_reported(monkeypatch):
+    monkeypatch.setitem(sys.modules, f"{fused.__name__}.krea", None)
+    lines = fused.apply(blocks.build("krea"))
+    assert "SingleStreamBlock. Inspecting it raised ModuleNotFoundError" in lines[-1]
+
+
 def test_a_swapped_module():
     block, arguments, plain = fused_block("flux_single")
     block.mlp_act = torch.nn.Tanh()

@@ -9,8 +9,10 @@ import importlib
 from collections import Counter
 from typing import Any, NamedTuple
 
+import comfy.model_management
 from torch import nn
 
+from ....ops.selfcheck import log
 from ..layer import QLinear
 from . import feed_forward, shared_input
 from .block import Plan, fused_class
@@ -65,6 +67,16 @@ def _decide(module: nn.Module) -> _Outcome:
     return _Outcome(shared_input.sharing_class(module), _SHARING, refusal)
 
 
+def _decide_safely(module: nn.Module) -> _Outcome:
+    try:
+        return _decide(module)
+    except comfy.model_management.InterruptProcessingException:
+        raise
+    except Exception as error:  # any model's code is inspected here, and fusing it is never worth a failed node
+        log.debug("W8A8: inspecting %s failed", type(module).__name__, exc_info=True)
+        return _Outcome(refusal=f"{type(module).__name__}. Inspecting it raised {type(error).__name__}: {error}")
+
+
 def apply(root: nn.Module) -> list[str]:
     """Fuse what can be fused around the quantized layers of a model, in place. Returns lines for the report."""
     remove(root)
@@ -81,7 +93,7 @@ def apply(root: nn.Module) -> list[str]:
             return []
         kind = _kind(module)
         if kind not in outcomes:
-            outcomes[kind] = _decide(module)
+            outcomes[kind] = _decide_safely(module)
         outcome = outcomes[kind]
         if outcome.cls is None:
             return [*inside, outcome]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -22,6 +24,11 @@ def subclass(stock: type[nn.Module], forward: Any) -> type[nn.Module]:
     """A class that passes for `stock`. Copies of a model keep their classes, so they stay fused."""
     forward.__signature__ = inspect.signature(stock.forward)
     return type(stock.__name__, (stock,), {"__module__": stock.__module__, "w8a8_stock": stock, "forward": forward})
+
+
+def _unrecorded() -> Any:
+    """A context whose allocations ComfyUI's memory compiler, where there is one, does not expect to see again."""
+    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
 
 
 @cache
@@ -80,7 +87,9 @@ class Plan:
             if reason := self.guard.obstacle(block):
                 raise StepAside(reason)
             if (x.device, x.dtype) not in self._tried and not is_capturing(x.device):
-                if fault := self._try(block, x.device, x.dtype):
+                with _unrecorded():
+                    fault = self._try(block, x.device, x.dtype)
+                if fault:
                     warn_once(f"{self.fusion.title} run unfused in {x.dtype} on {x.device}. {fault}")
             require(self._tried.get((x.device, x.dtype)) is None, "they failed their test")
             if self._unread:
@@ -96,10 +105,12 @@ def fused_class(stock: type[nn.Module], plan: Plan) -> type[nn.Module]:
     run: Callable[..., Any] = torch.compiler.disable(plan.run)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():  # the compiler fuses the stock code itself
+        # The compiler fuses the stock code itself, and a subclass that someone has derived may override any of it.
+        if not torch.compiler.is_compiling() and type(self) is cls:
             result = run(self, args, kwargs)
             if result is not NotImplemented:
                 return result
         return stock.forward(self, *args, **kwargs)
 
-    return subclass(stock, forward)
+    cls = subclass(stock, forward)
+    return cls
