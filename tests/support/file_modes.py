@@ -29,7 +29,8 @@ def run_files(folder, output):
 
 
 def main(folder, output, *flags):
-    sys.path[0] = str(Path(__file__).parents[1])
+    here = Path(__file__).parent  # on the path, its `server` would hide ComfyUI's
+    sys.path[:] = [str(here.parent), *(entry for entry in sys.path if Path(entry) != here)]
     from support import bootstrap, vram_modes
 
     sys.path.insert(0, str(bootstrap.find_comfyui()))
