@@ -71,13 +71,15 @@ sys.modules.update({name: None for name in sys.modules if name.partition(".")[0]
 before, modules, environment = snapshot(), set(sys.modules), dict(os.environ)
 gpu_calls = []
 torch.cuda._lazy_init = lambda: gpu_calls.append("init")
-sys.addaudithook(lambda event, _: event in ("ctypes.dlopen", "subprocess.Popen") and gpu_calls.append(event))
+opens = ("ctypes.dlopen", "subprocess.Popen")
+sys.addaudithook(lambda event, args: event in opens and args[0] and gpu_calls.append(event))
 listed = asyncio.run(asyncio.run(pack.comfy_entrypoint()).get_node_list())
 [node.GET_SCHEMA() for node in listed]
 after = snapshot()
 print(json.dumps({
     "nodes": len(listed),
     "gpu": gpu_calls,
+    "operators": [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("w8a8::")],
     "replaced": [name for name, value in before.items() if after.get(name) is not value],
     "environment": sorted(set(os.environ.items()) ^ set(environment.items())),
     "modules": sorted(set(sys.modules) - modules),
@@ -90,5 +92,6 @@ def test_loading_the_nodes_needs_no_triton_and_changes_nothing():
 
     assert seen["nodes"] >= 6
     assert seen["gpu"] == seen["replaced"] == seen["environment"] == []
+    assert seen["operators"] == [], "registering the first operator takes longer than the rest of the import"
     heavy = ("bitsandbytes", "torch._inductor", "torch._dynamo", "cuda.")
     assert [name for name in seen["modules"] if name.startswith(heavy)] == []

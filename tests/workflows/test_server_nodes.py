@@ -143,7 +143,7 @@ def test_patch_clip_changes_the_conditioning_a_little(bench):
 
 def test_calibration_makes_pruning_less_harmful(bench):
     original = bench.load()
-    first = bench.add("W8A8Calibrate", model=original, **bench.sampling(seed=1, probes=0))
+    first = bench.add("W8A8Calibrate", model=original, **bench.sampling(seed=1, probes=1))
     both = bench.add("W8A8Calibrate", model=original, calibration=first, **bench.sampling(seed=2, probes=0))
     sparse = dict(model=original, backend="sparse", sparse_min_k=256)
     blind, informed = bench.add("W8A8Patch", **sparse), bench.add("W8A8Patch", calibration=both, **sparse)
@@ -151,7 +151,7 @@ def test_calibration_makes_pruning_less_harmful(bench):
     expected, *pruned = bench.latents(*map(bench.sample, (original, informed, blind)))
 
     assert 0 < relative_error(pruned[0], expected) < relative_error(pruned[1], expected)
-    assert "2:4" in bench.text(informed)
+    assert "2:4" in bench.text(informed) and "Most sensitive" in bench.text(first)
 
 
 @pytest.mark.parametrize("decode", [False, True])
