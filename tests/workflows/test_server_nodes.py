@@ -22,6 +22,7 @@ def with_lora(bench, model):
 
 def test_patch_is_close_to_float_and_leaves_its_input_alone(bench):
     original = bench.load()
+    bench.latents(bench.sample(original))  # on a GPU, stock ComfyUI's first run differs a little from every later one
     (before,) = bench.latents(bench.sample(original))
     patched = bench.add("W8A8Patch", model=original)
     report = bench.add("PreviewAny", source=output(patched, 1))
