@@ -11,6 +11,13 @@ from pathlib import Path
 
 import torch
 
+COMPILER_REMEDY = (
+    "install the triton-windows release that matches your torch, and with portable ComfyUI copy Python's include and "
+    "libs folders into python_embeded"
+    if sys.platform == "win32"
+    else "install a C compiler and Python's headers (on Debian: apt install gcc python3-dev)"
+)
+
 
 @dataclass(frozen=True)
 class Card:
@@ -61,10 +68,15 @@ def triton_obstacle(device: torch.device) -> str | None:
 @cache
 def _import_obstacle() -> str | None:
     try:
-        importlib.import_module("triton")
+        triton = importlib.import_module("triton")
     except Exception as error:  # a broken install raises OSError or RuntimeError as often as ImportError
         package = "triton-windows" if sys.platform == "win32" else "triton"
         return f"Triton cannot be imported ({error}); install the {package} release that matches your torch"
+    try:
+        if torch.cuda.is_available():
+            triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, as every kernel will
+    except Exception as error:
+        return f"Triton cannot compile here ({type(error).__name__}); {COMPILER_REMEDY}"
     return None
 
 
