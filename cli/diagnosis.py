@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from importlib import metadata
 import torch
 
 from ..kernels import nvrtc
-from ..kernels.device import card
+from ..kernels.device import card, compiler_remedy
 from ..ops import dispatch
 from ..ops.engines import ENGINES
 from ..ops.runner import Runner
@@ -77,16 +76,8 @@ def remedy(backend: str, state: str, reason: str, device: torch.device) -> str:
     """What to do about a backend that does not run, or nothing if the reason says so itself."""
     if state == FAILED and "could not be built" not in reason:
         return "Do not use this backend on this machine, and report this output as a bug."
-    if state == FAILED and backend == "tc" and sys.platform == "win32":
-        return (
-            "Use the triton-windows release that matches your torch. "
-            "Portable ComfyUI also needs Python's include and libs folders in python_embeded."
-        )
     if state == FAILED and backend == "tc":
-        return (
-            "Use the Triton release that your torch asks for. "
-            "It needs a C compiler and Python's headers (on Debian: apt install gcc python3-dev)."
-        )
+        return f"Use the Triton release that your torch asks for; {compiler_remedy()}."
     if state == FAILED:
         return "Update the GPU driver. If that does not help, report this output as a bug."
     if "install" in reason:

@@ -11,13 +11,6 @@ from pathlib import Path
 
 import torch
 
-COMPILER_REMEDY = (
-    "install the triton-windows release that matches your torch, and with portable ComfyUI copy Python's include and "
-    "libs folders into python_embeded"
-    if sys.platform == "win32"
-    else "install a C compiler and Python's headers (on Debian: apt install gcc python3-dev)"
-)
-
 
 @dataclass(frozen=True)
 class Card:
@@ -52,7 +45,7 @@ def card(device: torch.device) -> Card:
     facts = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Card(facts.name, facts.gcnArchName.split(":")[0], facts.multi_processor_count, 64 << 10)
-    shared = facts.shared_memory_per_block_optin
+    shared = getattr(facts, "shared_memory_per_block_optin", 99 << 10)  # older torch does not tell
     return Card(facts.name, f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, shared)
 
 
@@ -76,13 +69,24 @@ def _import_obstacle() -> str | None:
         if torch.cuda.is_available():
             triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, as every kernel will
     except Exception as error:
-        return f"Triton cannot compile here ({type(error).__name__}); {COMPILER_REMEDY}"
+        return f"Triton cannot compile here ({type(error).__name__}); {compiler_remedy()}"
     return None
+
+
+def compiler_remedy() -> str:
+    if sys.platform == "win32":
+        return "install triton-windows, and in portable ComfyUI copy Python's include and libs into python_embeded"
+    return "install a C compiler and Python's headers (on Debian: apt install gcc python3-dev)"
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, so that nothing may be timed or read back."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """A full card says nothing about a kernel. torch, Triton and cuBLAS each report it in their own way."""
+    return isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in ("out of memory", "ALLOC_FAILED"))
 
 
 def cache_directory() -> Path:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_INT32_MAX = 2**31 - 1
 
 
 class Launcher:
@@ -21,7 +24,9 @@ class Launcher:
         self._trailing = tuple(constants[name] for name in kernel.arg_names if name in constants)
         self._compiled: dict[tuple[Any, ...], Any] = {}
         # Triton builds variants for integers that are 1 or multiples of 16, except for these parameters.
-        self._unspecialized = [parameter.do_not_specialize for parameter in getattr(kernel, "params", ())]
+        self._unspecialized = (
+            [p.do_not_specialize for p in kernel.params] if hasattr(kernel, "params") else repeat(False)
+        )
 
     def __call__(self, device: torch.device, grid: tuple[int, ...], *args: Any) -> None:
         """Launch on `device`'s current stream. `args` are tensors, integers, floats or None."""
@@ -33,27 +38,34 @@ class Launcher:
             with torch.cuda.device(index):
                 self(device, grid, *args)
             return
-        key: list[Any] = [index]
-        values = []
-        for arg, unspecialized in zip(args, self._unspecialized, strict=False):
-            if type(arg) is int:
-                key.append(arg > 0x7FFFFFFF if unspecialized else (arg == 1, not arg & 15, arg > 0x7FFFFFFF))
-            elif isinstance(arg, Tensor):
-                key.append(arg.dtype)
-                arg = arg.data_ptr()
-                key.append(not arg & 15)
-            else:
-                key.append(type(arg))
-            values.append(arg)
-        compiled = self._compiled.get(tuple(key))
+        key, values = self.variant(args)
+        compiled = self._compiled.get((index, *key))
         if compiled is None:
-            self._compiled[tuple(key)] = self.kernel[grid](*args, **self.constants)
+            self._compiled[(index, *key)] = self.kernel[grid](*args, **self.constants)
             return
         x, y, z = (*grid, 1, 1)[:3]
         stream = torch._C._cuda_getCurrentRawStream(index)
         compiled.run(
             x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *self._trailing
         )
+
+    def variant(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+        """Everything about the arguments that Triton compiles a variant for, and the arguments as plain numbers."""
+        key: list[Any] = []
+        values = []
+        for arg, unspecialized in zip(args, self._unspecialized, strict=False):
+            if type(arg) is int:
+                key.append(arg > _INT32_MAX if unspecialized else (arg == 1, not arg & 15, arg > _INT32_MAX))
+            elif isinstance(arg, Tensor):
+                key.append(arg.dtype)
+                if torch.version.hip:  # its backend cuts offsets to 32 bits for a storage of under 2 GiB
+                    key.append(arg.untyped_storage().nbytes() > _INT32_MAX)
+                arg = arg.data_ptr()
+                key.append(not arg & 15)
+            else:
+                key.append(type(arg))
+            values.append(arg)
+        return key, values
 
 
 @cache

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .device import Card, card, is_capturing
+from .device import Card, card, is_capturing, is_out_of_memory
 from .disk_cache import read_entry, write_entry
 from .epilogue import Epilogue
 
@@ -76,9 +76,9 @@ def remembered(facts: Card, bucket: int, measure: Callable[[Tile], float]) -> Ti
     for tile in options:
         try:
             times[tile] = measure(tile)
-        except torch.OutOfMemoryError:
-            return options[0]  # a full card proves nothing, so the next start searches again
         except Exception as error:  # one tile may be too large for this card or trip its compiler
+            if is_out_of_memory(error):
+                return options[0]  # and the next start searches again
             if tile == options[-1] and not times:
                 raise
             logging.getLogger("comfyui_w8a8").info("W8A8: %s does not run here: %s", tile, error)

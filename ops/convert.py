@@ -40,6 +40,8 @@ def quantize_layer(
     fmt = plan.format
     if fmt is None:
         raise ValueError(f"Layer {plan.name!r} is planned to stay in float: {plan.reason}.")
+    if weight.shape != (expected := (fmt.out_features, fmt.in_features)):
+        raise ValueError(f"Layer {plan.name!r} states a shape of {expected}, but its weight is {tuple(weight.shape)}.")
     if weight.is_meta:
         raise ValueError(f"Layer {plan.name!r} has no weights loaded: it is on the meta device.")
     w = weight.detach().to(device or weight.device)

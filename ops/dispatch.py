@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.device import is_capturing
+from ..kernels.device import card, is_capturing
 from .engines import ENGINES, dequant
-from .engines.base import Engine
-from .feed import Feed
-from .schemes import dequantize, quantize
+from .engines.base import Engine, Run
+from .feed import Feed, Sink
+from .schemes import quantize
 from .selfcheck import failure, noise, warn_once
-from .weights import WeightFormat
+from .weights import LowRank, WeightFormat
 
 _FALLBACKS = {
     "auto": ("tc", "int_mm", "dequant"),
@@ -36,21 +36,43 @@ class Choice(NamedTuple):
         return self.engine.backend
 
 
+def _trial(
+    engine: Engine, fmt: WeightFormat, device: torch.device, tokens: int, dtype: torch.dtype, fused: bool
+) -> tuple[Tensor, Tensor]:
+    """The engine's result, and that of plain torch on the CPU. `fused` adds every kind of neighbouring work."""
+    n, k = fmt.out_features, fmt.in_features
+    w, x = noise(n, k) / k**0.5, noise(tokens, k, seed=1)
+    x[3:4] = 0
+    if fmt.sparse:
+        w[:, ::2] = 0
+    weight = quantize(w, fmt)
+    if fmt.scheme == "fp8_static":
+        weight = replace(weight, input_scale=x.abs().amax() / 448)
+    extras = (
+        noise(n, seed=2),
+        noise(16, k, seed=3) / k**0.5,
+        noise(n, 16) / 4,
+        noise(n, seed=4),
+        noise(tokens, n, seed=5),
+    )
+
+    def outcome(run: Run, place: torch.device, kind: torch.dtype) -> Tensor:
+        if not fused:
+            return run(Feed(x.to(place, kind)), weight.to(place), None, None, None)
+        bias, down, up, gate, residual = (tensor.to(place, kind) for tensor in extras)
+        return run(Feed(x.to(place, kind), "silu"), weight.to(place), bias, LowRank(down, up), Sink(gate, residual))
+
+    outcome(engine.run, device, dtype)  # later launches take a shorter route than the first
+    return outcome(engine.run, device, dtype), outcome(dequant.run, torch.device("cpu"), torch.float32)
+
+
 @cache
 def _self_check(engine: Engine, fmt: WeightFormat, device: torch.device) -> str | None:
-    def trial() -> tuple[Tensor, Tensor]:
-        w, x = noise(fmt.out_features, fmt.in_features), noise(141, fmt.in_features, seed=1)
-        x[3] = 0
-        if fmt.sparse:
-            w[:, ::2] = 0
-        weight = quantize(w / fmt.in_features**0.5, fmt)
-        if fmt.scheme == "fp8_static":
-            weight = replace(weight, input_scale=x.abs().amax() / 448)
-        on_device, half = weight.to(device), x.to(device, torch.float16)
-        result = [engine.run(Feed(part), on_device, None, None, None) for part in (half[:1], half[1:])]
-        return torch.cat(result), x @ dequantize(weight).T
-
-    return failure(trial, tolerance=0.06)  # FP8 activations alone are 3% off
+    usual = torch.bfloat16 if card(device).int8_dot else torch.float16  # older cards have no bfloat16
+    for case in ((1, usual, False), (140, usual, False), (140, torch.float16, True)):
+        if reason := failure(partial(_trial, engine, fmt, device, *case), tolerance=0.06):  # FP8 alone is 3% off
+            return reason
+    return None
 
 
 def obstacle(engine: Engine, fmt: WeightFormat, device: torch.device) -> str | None:

@@ -18,9 +18,21 @@ def as_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
+def activated_width(act: str, width: int) -> int:
+    if act not in ACTIVATIONS:
+        raise ValueError(f"Unknown input_act {act!r}. Use one of: {', '.join(ACTIVATIONS)}.")
+    if not ACTIVATIONS[act].gated:
+        return width
+    if width % 2:
+        raise ValueError(f"{act} splits its input in two halves, but the input has an odd width: {width}.")
+    return width // 2
+
+
 def _item_rows(name: str, values: Tensor | None, tokens: int, width: int) -> Tensor | None:
     if values is None:
         return None
+    if values.dim() == 3 and values.size(1) > 1 and values.size(0) * values.size(1) != tokens:
+        raise ValueError(f"A {name} of shape {tuple(values.shape)} must be expanded to all {tokens} tokens.")
     values = values[None] if values.dim() == 1 and values.stride(0) == 1 else as_rows(values)
     items, columns = values.shape
     if columns != width or (tokens and tokens % items):
@@ -56,12 +68,7 @@ class Feed:
             self.prologue, self.features = PLAIN, width
             return
         if act is not None:
-            if act not in ACTIVATIONS:
-                raise ValueError(f"Unknown input_act {act!r}. Use one of: {', '.join(ACTIVATIONS)}.")
-            if ACTIVATIONS[act].gated:
-                if width % 2:
-                    raise ValueError(f"{act} splits its input in two halves, but the input has an odd width: {width}.")
-                width //= 2
+            width = activated_width(act, width)
         if norm not in NORMS:
             raise ValueError(f"Unknown norm {norm!r}. Use 'layer' or 'rms'.")
         if head is not None:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .convert import quantize_layer
+from .float_view import FloatView
 from .options import Options
 from .policy import LayerInfo, plan_layers
 from .report import Report
@@ -18,25 +20,7 @@ from .schemes import dequantize
 from .selfcheck import log
 from .weights import LowRank, QuantWeight
 
-
-class _FloatView(Tensor):
-    """Has a float weight's shape, dtype and device, and decodes it only when something computes with it."""
-
-    source: QuantWeight
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, source: QuantWeight, dtype: torch.dtype) -> _FloatView:
-        shape = source.format.out_features, source.format.in_features
-        view = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.codes.device)
-        view.source = source
-        return view
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("A QuantLinear's weight cannot be changed in place. Edit it before quantizing.")
-        args, kwargs = tree_map_only(cls, lambda view: dequantize(view.source, view.dtype), (args, kwargs or {}))
-        return func(*args, **kwargs)
+_STATE_VERSION = 1
 
 
 class QuantLinear(nn.Module):
@@ -72,10 +56,12 @@ class QuantLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The float weight, read-only, for models that look at it or at its dtype rather than call the layer."""
-        return (dequantize if torch.compiler.is_compiling() else _FloatView)(self.quant_weight, self.dtype)
+        return (dequantize if torch.compiler.is_compiling() else FloatView)(self.quant_weight, self.dtype)
 
     def forward(self, x: Tensor, input_act: str | None = None) -> Tensor:
         """x [..., K] -> [..., N]. With `input_act`, the layer's input is that activation of x."""
+        if x.is_meta:
+            return x.new_empty((*x.shape[:-1], self.out_features))
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         return self.runner(x, self.quant_weight, self.bias, input_act, self.side)
@@ -85,12 +71,38 @@ class QuantLinear(nn.Module):
         stored = {id(tensor) for tensor in self._buffers.values()}
 
         def move(tensor: Tensor) -> Tensor:
-            if id(tensor) not in stored or not tensor.is_floating_point():
+            if id(tensor) not in stored:
                 return fn(tensor)
-            return fn(tensor.reshape(-1).view(torch.uint8)).view(tensor.dtype).reshape(tensor.shape)
+            moved = fn(tensor.reshape(-1).view(torch.uint8))
+            if moved.dtype != torch.uint8:  # `type()` casts integers too
+                return tensor.to(moved.device)
+            return moved.view(tensor.dtype).reshape(tensor.shape)
 
         self.dtype = fn(torch.empty(0, dtype=self.dtype)).dtype
         return super()._apply(move, recurse)  # type: ignore[no-any-return]
+
+    # Schemes share names and shapes, so a state dict names its format: another's codes would load into noise.
+
+    def _stamp(self) -> Tensor:
+        text = json.dumps({"version": _STATE_VERSION, **asdict(self.runner.format)})
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "format"] = self._stamp()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        stamp = state_dict.pop(prefix + "format", None)  # torch hands each module a copy
+        if prefix + "codes" in state_dict:
+            saved, own = (
+                "nothing" if t is None else "".join(map(chr, t.byte().tolist())) for t in (stamp, self._stamp())
+            )
+            if saved != own:
+                raise ValueError(
+                    f"Layer {prefix[:-1]!r} is {own}, but its saved state says {saved}. "
+                    "Quantize the model with the options that it was saved with."
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.runner.format.scheme}, backend={self.runner.backend}"

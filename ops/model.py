@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .convert import quantize_layer
@@ -20,11 +21,17 @@ from .selfcheck import log
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
-def _obstacle(layer: nn.Module, parent: nn.Module, owners: dict[int, set[int]]) -> str:
+def _obstacle(layer: nn.Linear | QuantLinear, parent: nn.Module, owners: dict[int, set[int]]) -> str:
     if isinstance(layer, QuantLinear):
         return "already quantized"
     if type(layer.weight) not in (nn.Parameter, Tensor) or not layer.weight.is_floating_point():
         return f"foreign weight type ({type(layer.weight).__name__}, {layer.weight.dtype})"
+    if layer.weight.dtype == torch.float64:
+        return "computes in float64"
+    if {*layer._parameters, *layer._buffers} != {"weight", "bias"}:
+        return "has tensors besides its weight and bias"
+    if layer.weight.shape != (layer.out_features, layer.in_features):
+        return "its weight does not have the shape that the layer states"
     if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer) or layer._modules:
         return "has a forward of its own"
     if isinstance(parent, _WEIGHT_READERS):

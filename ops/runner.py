@@ -11,7 +11,7 @@ from ..kernels.prologue import ACTIVATIONS, row_chunks, situ_ref
 from ..kernels.rotation import apply_blocks
 from .dispatch import Choice, choose
 from .engines.base import Run, finish
-from .feed import Feed, Sink
+from .feed import Feed, Sink, activated_width
 from .weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 
 
@@ -44,16 +44,21 @@ class Runner:
         side: LowRank | None = None,
     ) -> Tensor:
         """x [..., K], or [..., 2K] for a gated activation -> [..., N]. One opaque op under torch.compile."""
-        if torch.is_grad_enabled() and (x.requires_grad or (side is not None and side.up.requires_grad)):
-            x = x if input_act is None else ACTIVATIONS[input_act].reference(x)
-            y = self._as_op(x, weight, bias, None, None)
-            return y if side is None else y + side(x)
+        if input_act is not None:
+            try:
+                activated_width(input_act, x.shape[-1])
+            except ValueError as error:
+                raise ValueError(f"{self._title}: {error}") from None
+        if torch.is_grad_enabled():
+            if x.requires_grad or (side is not None and side.up.requires_grad):
+                x = x if input_act is None else ACTIVATIONS[input_act].reference(x)
+                y = self._as_op(x, weight, bias, None, None)
+                return y if side is None else y + side(x)
+            if bias is not None and bias.requires_grad:
+                bias = bias.detach()  # the layer is frozen
         if torch.compiler.is_compiling():
             return self._as_op(x, weight, bias, input_act, side)
-        try:
-            feed = Feed(x, input_act)
-        except ValueError as error:
-            raise ValueError(f"{self._title}: {error}") from None
+        feed = Feed(x, input_act)
         if input_act == "situ" and self.situ != "fused":
             feed = Feed((feed.dense() if self.situ == "separate" else situ_ref(x)).view(*feed.lead, feed.features))
         return self.run(feed, weight, bias, side)

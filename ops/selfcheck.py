@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from ..kernels.device import is_out_of_memory
+
 log = logging.getLogger("comfyui_w8a8")
 
 
@@ -27,11 +29,12 @@ def failure(trial: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str
     try:
         with torch.no_grad():
             result, expected = (tensor.float().cpu() for tensor in trial())
-    except torch.OutOfMemoryError:
-        raise  # says nothing of the kernel, so it must not be remembered against it
     except Exception as error:  # compilers and drivers raise anything
+        if is_out_of_memory(error):
+            raise  # so that it is not remembered against the kernel
         log.debug("W8A8 self-check failed", exc_info=True)
-        detail = str(error).strip().splitlines() or [""]
-        return f"its kernel could not be built or run ({type(error).__name__}: {detail[-1][:200]}); see `w8a8 doctor`"
+        lines = str(error).strip().splitlines() or [""]
+        detail = lines[-1] if "Compilation" in type(error).__name__ else lines[0]  # Triton quotes the source first
+        return f"its kernel could not be built or run ({type(error).__name__}: {detail[:200]}); see `w8a8 doctor`"
     off = float((result - expected).norm() / expected.norm())
     return None if off <= tolerance else f"its kernel failed the numerical self-check (off by {off:.1%})"

@@ -69,7 +69,10 @@ TENSOR_FIELDS = tuple(field.name for field in fields(QuantWeight) if field.name 
 
 
 class LowRank:
-    """A side branch `(x down^T) up^T` on the layer's own input, unrotated: down is [r, K], up is [N, r]."""
+    """A side branch `(x down^T) up^T` on the layer's own input, unrotated: down is [r, K], up is [N, r].
+
+    For other factors make another LowRank: this one may hold a copy of the old ones.
+    """
 
     __slots__ = ("_aligned", "down", "up")
 

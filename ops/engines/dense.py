@@ -30,7 +30,7 @@ def hopper_ready(device: torch.device) -> bool:
 
     def trial() -> tuple[Tensor, Tensor]:
         (a, a_scale), (b, b_scale) = round_rows(noise(300, 656)), round_rows(noise(328, 656, seed=1))
-        operands, out = (a, a_scale[:, 0], b, b_scale), torch.zeros(300, 328, dtype=torch.float16, device="cpu")
+        operands, out = (a, a_scale[:, 0], b, b_scale), torch.zeros(300, 328, dtype=torch.bfloat16, device="cpu")
         a, a_scale, b, b_scale = (operand.to(device) for operand in operands)
         result = out.to(device)
         gemm_hopper(a, a_scale, b, b_scale, Epilogue(), result)

@@ -28,7 +28,8 @@ def linear_op(
     """A whole layer of any format. It takes no layer name, so blocks of one shape share a compiled graph."""
     weight = _weight(fmt, tensors)
     side = None if down is None or up is None else LowRank(down, up)
-    return _shared_runner(fmt, backend, situ)(x.detach(), weight, bias, input_act, side)
+    # Autograd forbids changing a custom op's result in place if it is a view.
+    return _shared_runner(fmt, backend, situ)(x.detach(), weight, bias, input_act, side).detach()
 
 
 @linear_op.register_fake

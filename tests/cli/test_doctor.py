@@ -91,7 +91,7 @@ def test_a_failed_kernel_counts_although_its_engine_has_another(capsys, int_mm_r
 @pytest.mark.parametrize(("system", "advice"), [("win32", "python_embeded"), ("linux", "python3-dev")])
 def test_the_remedy_for_a_build_failure_fits_the_system(monkeypatch, system, advice):
     reason = selfcheck.failure(lambda: 1 / 0, 0)
-    monkeypatch.setattr(diagnosis.sys, "platform", system)
+    monkeypatch.setattr("sys.platform", system)
     assert advice in diagnosis.remedy("tc", diagnosis.FAILED, reason, torch.device("cuda"))
 
 

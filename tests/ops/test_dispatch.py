@@ -1,6 +1,7 @@
 """Choosing a backend for cards that are not here, and surviving kernels that fail."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -79,6 +80,32 @@ def test_self_check_catches_errors_wrong_numbers_and_nan():
     assert "off by 100.0%" in failure(lambda: (2 * ones, ones), 0.01)
     assert "self-check" in failure(lambda: (ones * torch.nan, ones), 0.01)
     assert "ZeroDivisionError" in failure(lambda: 1 / 0, 0.01)
+
+
+@pytest.mark.parametrize("tokens", [None, 1, 140])
+def test_self_check_tries_few_and_many_tokens(tokens):
+    def run(feed, *rest):
+        return int_mm.run(feed, *rest) * (0.9 if feed.tokens == tokens else 1)
+
+    reason = dispatch._self_check(replace(int_mm.ENGINE, run=run), FORMAT, torch.device("cpu"))
+    assert (reason is None) == (tokens is None)
+
+
+def test_a_full_card_is_not_held_against_a_kernel():
+    def trial():
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        failure(trial, 0.01)
+
+
+def test_rocm_does_not_reuse_a_32_bit_variant_for_a_large_storage(monkeypatch):
+    from comfyui_w8a8.kernels.project import _launcher
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    launcher = _launcher(torch.device("cpu"), 32, 2)
+    small, large = (torch.empty(size, dtype=torch.int8, device="meta")[:16] for size in (2**31 - 1, 2**31))
+    assert launcher.variant((small,))[0] != launcher.variant((large,))[0]
 
 
 @pytest.fixture

@@ -149,8 +149,29 @@ def test_one_copy_of_the_weight_that_survives_casts_copies_and_saving():
 def test_weight_can_be_read_but_not_written():
     linear, layer = pair()
     assert error(functional.linear(values(4, 256), layer.weight, layer.bias), linear(values(4, 256))) < 0.02
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        layer.weight.mul_(2)
+    for edit in (
+        lambda weight: weight.mul_(2),
+        lambda weight: weight.data.add_(1),
+        lambda weight: weight.detach().zero_(),
+        lambda weight: weight.__setitem__(0, 5),
+        lambda weight: setattr(weight, "data", linear.weight),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            edit(layer.weight)
+
+
+def test_ordinary_module_habits():
+    linear, layer = pair(backend="dequant")
+    x = values(2, 20, 256, dtype=torch.float32)
+    expected = linear.float()(x)
+    assert error(layer.type(torch.float32).to(DEVICE).requires_grad_(True)(x), expected) < 0.02
+    assert error(layer(x.requires_grad_()).relu_().detach(), expected.relu()) < 0.02
+    assert layer.to("meta")(x.to("meta")).shape == (2, 20, 128)
+
+
+def test_modulation_that_would_broadcast_over_the_batch_is_refused():
+    with pytest.raises(ValueError, match="expanded to all 10 tokens"):
+        Feed(values(2, 5, 64), scale=values(1, 5, 64))
 
 
 def test_autocast_gives_the_autocast_dtype():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from comfyui_w8a8 import QuantLinear, quantize_model
 from comfyui_w8a8.ops.selfcheck import noise
@@ -23,7 +24,7 @@ def test_report_and_result():
         ("3", "float", ""),
     ]
     assert report.bytes_before == sum(tensor.nbytes for tensor in mlp().parameters())
-    assert report.bytes_after == sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert report.bytes_after == sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     text = str(report)
     assert text.startswith("Warning: Fell back to int_mm") and "runs on cpu" in text
     assert "Quantized 2 of 3" in text and "min_features (128)): 3" in text
@@ -64,6 +65,27 @@ def test_layers_that_cannot_be_replaced_are_reported():
         "MultiheadAttention uses its weight directly",
     ]
     assert "no layer was quantized" in str(report)
+
+
+def test_layers_with_unusual_tensors_keep_working():
+    pruned, resized = prune.l1_unstructured(nn.Linear(128, 128), "weight", 0.5), nn.Linear(128, 128)
+    resized.weight, resized.bias = nn.Parameter(noise(256, 128)), None
+    model, x = nn.ModuleList([pruned, resized, nn.Linear(128, 128).double()]), noise(2, 128)
+    expected = [layer(x.to(layer.weight.dtype)) for layer in model]
+    assert not quantize_model(model).quantized
+    assert all(torch.equal(layer(x.to(y.dtype)), y) for layer, y in zip(model, expected, strict=True))
+    with pytest.raises(ValueError, match=r"states a shape of \(128, 128\)"):
+        QuantLinear.from_linear(resized)
+
+
+def test_the_state_of_another_scheme_is_refused_before_it_is_copied():
+    saved, model = mlp(), mlp()
+    quantize_model(saved, scheme="int8_row")
+    quantize_model(model)
+    codes = model[0].codes.clone()
+    with pytest.raises(ValueError, match=r"'0' is .*int8_convrot.* saved state says .*int8_row"):
+        model.load_state_dict(saved.state_dict())
+    assert torch.equal(model[0].codes, codes)
 
 
 def test_a_layer_used_twice_stays_one_layer_and_keeps_its_hooks():

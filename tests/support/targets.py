@@ -61,6 +61,8 @@ def _compile(launcher, args, arch):
             signature[parameter.name] = mangle_type(arg)
             if specialized and number % 16 == 0:
                 attributes[(index,)] = [["tt.divisibility", 16]]
+            if arch.startswith("gfx") and isinstance(arg, torch.Tensor):  # as for any storage of under 2 GiB
+                attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
     signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
     target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 32)
     compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants, attributes), target, options)
