@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import comfy.model_management
 import comfy.ops
@@ -20,7 +20,8 @@ from ...ops.schemes import dequantize
 from ...ops.weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 from .layout import LayerTag, unwrap, wrap
 
-_Compute = Callable[[QuantWeight, "Tensor | None"], Tensor]
+_Result = TypeVar("_Result")
+_Compute = Callable[[QuantWeight, "Tensor | None"], _Result]
 
 
 def unhooked(module: torch.nn.Module) -> bool:
@@ -104,6 +105,15 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
             return self._run_float(feed, sink)
         return self._fetch(x, lambda weight, bias: self.runner.run(feed, weight, bias, self.tag.side, sink))
 
+    def run_all(self, calls: Sequence[tuple[Feed, Sink]]) -> None:
+        """`run` for each pair, with the weight fetched once. The results are in the sinks' `out`."""
+        x = calls[0][0].x
+        if self._begin(x) or self._needs_float(x):
+            for feed, sink in calls:
+                self.run(feed, sink)
+        else:
+            self._fetch(x, lambda w, bias: [self.runner.run(feed, w, bias, self.side, sink) for feed, sink in calls])
+
     def _begin(self, x: Tensor) -> bool:
         """Note the call, and say whether the stored weight and bias can be used as they are."""
         self.tag.ran = True
@@ -128,7 +138,7 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
             return self._run_float(Feed(x, input_act), None)
         return self._fetch(x, lambda weight, bias: self.runner(x, weight, bias, input_act, self.tag.side))
 
-    def _fetch(self, x: Tensor, compute: _Compute) -> Tensor:
+    def _fetch(self, x: Tensor, compute: _Compute[_Result]) -> _Result:
         """Run `compute` with the weight and bias on x's device, for as long as ComfyUI lends them."""
         state = self.__dict__
         if not self.bias_function:
@@ -164,7 +174,7 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
             model_vbar.vbar_unpin(state["_v"])
         return False
 
-    def _stream(self, device: torch.device, compute: _Compute) -> Tensor:
+    def _stream(self, device: torch.device, compute: _Compute[_Result]) -> _Result:
         # Tensor by tensor on ComfyUI's offload stream. Copying the wrapped weight would stall on its scales.
         memory = comfy.model_management
         stream = memory.get_offload_stream(device)

@@ -10,12 +10,18 @@ import comfy.model_management
 import pytest
 import safetensors.torch
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from comfyui_w8a8.kernels import prologue
 from comfyui_w8a8.nodes.host.layer import QLinear
+from comfyui_w8a8.ops.feed import Feed, Sink
+from comfyui_w8a8.ops.selfcheck import noise
 from support import models, vram_modes
 from support.patching import flux, kernel_calls, layers, patch, sample, vram_budget, with_lora
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
+
+LINEAR = "diffusion_model.single_blocks.0.linear1"  # 256 -> 1792
 
 
 def real_bytes(model, device=None):
@@ -59,12 +65,11 @@ def test_a_partial_load_gives_the_same_latent_within_its_budget(share):
 
 def test_unloading_a_part_keeps_loras_and_bias_patches():
     model = flux()
-    name = "diffusion_model.single_blocks.0.linear1"
-    extras = {f"{name}.diff_b": torch.ones(1792) / 2, f"{name}.dora_scale": torch.ones(1792, 1)}
+    extras = {f"{LINEAR}.diff_b": torch.ones(1792) / 2, f"{LINEAR}.dora_scale": torch.ones(1792, 1)}
     styled = with_lora(patch(model), models.lora(model) | extras)
     expected = sample(styled)
     styled.partially_unload(styled.offload_device, styled.model_size())
-    layer = styled.get_model_object(name)
+    layer = styled.get_model_object(LINEAR)
     assert layer.bias_function
     assert not layer.weight_function
     x = torch.randn(8, 256).to(styled.load_device, layer.dtype)
@@ -72,6 +77,43 @@ def test_unloading_a_part_keeps_loras_and_bias_patches():
     assert torch.equal(sample(styled), expected)
     assert not layer.bias_function
     assert models.relative_error(offloaded, layer(x)) < 0.005
+
+
+def test_ranges_of_tokens_share_one_fetch_of_an_offloaded_layer():
+    styled = with_lora(patch(flux()), models.lora(flux()) | {f"{LINEAR}.diff_b": torch.ones(1792)})
+    with vram_budget(0):
+        comfy.model_management.load_models_gpu([styled])
+    layer, fetches = styled.get_model_object(LINEAR), []
+    x = noise(80, 256).to(styled.load_device, layer.dtype)
+    out, expected = x.new_zeros(80, 1792), torch.cat([layer(part) for part in x.chunk(2)])
+    layer.bias_function.append(lambda bias: fetches.append(1) or bias)
+    layer.run_all([(Feed(part), Sink(out=rows)) for part, rows in zip(x.chunk(2), out.chunk(2), strict=True)])
+    assert len(fetches) == 1
+    assert models.relative_error(out, expected) < 0.005
+
+
+class LargestWideTensor(TorchDispatchMode):
+    """The most elements in any result of 32 bits or more: what a fallback would run out of memory on."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.element_size() >= 4:
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("backend", ["int_mm", "dequant"])
+def test_fallbacks_keep_their_temporaries_within_a_chunk(backend, monkeypatch):
+    patched = with_lora(patch(flux(), backend=backend), models.lora(flux()))
+    comfy.model_management.load_models_gpu([patched])
+    layer, x = patched.get_model_object(LINEAR), noise(2048, 512).to(patched.load_device, torch.bfloat16)
+    layer(x[:64], "swiglu")
+    monkeypatch.setattr(prologue, "CHUNK_ELEMENTS", 1 << 16)
+    with LargestWideTensor() as largest:
+        layer(x, "swiglu")
+    assert 0 < largest.elements <= 1 << 16
 
 
 def test_fifty_rounds_leave_nothing_behind():
