@@ -29,6 +29,7 @@ from .input_act import route_input_act
 from .layer import QLinear, layer_at, quantized_layers
 from .layout import wrap
 from .lora import SortedPatches, same_patches, side_bytes, sort_patches
+from .progress import offloaded
 from .stock_saving import float_entry
 from .twin import clone_onto, copy_tree, make_pristine
 
@@ -175,7 +176,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             layer._v_signature = None
         else:
             self.unpin_weight(key)
-        layer.store(weight.to(layer.quant.codes.device))
+        layer.store(offloaded(weight, layer.quant.codes.device))
         if hasattr(layer, "_v") and vram_aligned_size([layer.weight, layer.bias]) > layer._v[2]:
             del layer._v  # a 2:4 weight has become dense; the next load reserves a larger range
 

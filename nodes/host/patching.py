@@ -16,7 +16,7 @@ from ...ops.weights import QuantWeight
 from .carry_over import carry_over, check_order
 from .layer import QLinear, quantized_layers
 from .patcher import adopt
-from .progress import Progress, conversion_device
+from .progress import Progress, conversion_device, offloaded
 from .sources import describe, float_weight, linears, stored_int8, weight_bytes
 from .twin import clone_onto, copy_tree, make_pristine
 
@@ -72,7 +72,8 @@ def _convert(
             report.add_float(plan, weight_bytes(source))
             continue
         weight, reason = _weight_for(source, plan, options, device, report)
-        layer = QLinear(plan.name, weight.to(patcher.offload_device), source.bias, dtype, plan.backend, options.situ)
+        weight = offloaded(weight, patcher.offload_device)
+        layer = QLinear(plan.name, weight, source.bias, dtype, plan.backend, options.situ)
         report.add_quantized(layer.runner, layer.quant, weight_bytes(source), patcher.load_device, reason)
         replacements[source] = layer
     return replacements

@@ -11,6 +11,7 @@ import torch
 from ...ops.convert import workspace_bytes
 from ...ops.options import Options
 from ...ops.policy import LayerPlan
+from ...ops.weights import QuantWeight
 
 
 class Progress:
@@ -31,3 +32,11 @@ def conversion_device(plans: Iterable[LayerPlan], options: Options) -> torch.dev
         room = max((workspace_bytes(plan, options) for plan in plans if plan.format is not None), default=0)
         comfy.model_management.free_memory(room, device)
     return device
+
+
+def offloaded(weight: QuantWeight, device: torch.device) -> QuantWeight:
+    """`weight.to(device)`, for a weight that has just been made on the conversion device."""
+    if device.type != "cpu" or weight.codes.device == device:
+        return weight.to(device)
+    # A download into untouched RAM faults its pages in on one thread. Zeroing them first uses every core.
+    return weight.map(lambda tensor: torch.zeros_like(tensor, device=device).copy_(tensor))
