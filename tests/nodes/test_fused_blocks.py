@@ -31,7 +31,9 @@ def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype):
     assert models.relative_error(result, expected) < 1.2 * stock_error < 0.06
 
 
-@pytest.mark.parametrize("name", ["flux_double", "flux_single", "wan_t2v", "unet", "sdxl", "qwen", "krea", "z_image"])
+@pytest.mark.parametrize(
+    "name", ["flux_double", "flux_single", "wan_t2v", "unet", "sdxl", "qwen", "krea", "minimax", "z_image"]
+)
 def test_changes_the_inputs_that_the_stock_block_changes(name):
     block = blocks.build(name)
     ours, theirs = blocks.examples(block)[0], blocks.examples(block)[0]
@@ -80,7 +82,7 @@ def test_float16_overflow_saturates_as_in_the_stock_block():
         ("hunyuan3d", "Flux double blocks (1), Flux single blocks (2)"),
         ("wan", "Wan blocks (2)"),
         ("sdxl", "U-Net transformers (10)"),
-        ("minimax", "MLPs"),
+        ("minimax", "MiniMax blocks (2)"),
         ("ltx", "shared input once (4)"),
     ],
 )

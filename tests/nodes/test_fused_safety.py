@@ -128,6 +128,11 @@ def test_modulation_of_token_ranges():
     assert_steps_aside(*fused_block("flux_single"), modulation_dims=[(0, 8, 0)])
 
 
+def test_ranges_that_leave_a_gap():
+    block, (x, t_emb, _, table), plain = fused_block("minimax")
+    assert_steps_aside(block, (x, t_emb, [(0, 3, 1), (12, 32, 0)], table), plain)
+
+
 @pytest.mark.parametrize(
     ("owner", "name"), [(layers.SingleStreamBlock, "forward"), (layers, "apply_mod"), (layers, "attention")]
 )

@@ -9,6 +9,7 @@ import torch
 from comfy.ldm.flux import layers as flux
 from comfy.ldm.krea2 import model as krea
 from comfy.ldm.lumina import model as lumina
+from comfy.ldm.minimax import model as minimax
 from comfy.ldm.modules import attention
 from comfy.ldm.qwen_image import model as qwen
 from comfy.ldm.wan import model as wan
@@ -38,6 +39,7 @@ BUILDERS = {
     "sdxl": lambda: attention.SpatialTransformer(256, 4, 64, depth=2, context_dim=512, use_linear=True, **OPS),
     "qwen": lambda: qwen.QwenImageTransformerBlock(256, 2, 128, **OPS),
     "krea": lambda: krea.SingleStreamBlock(256, 4, 2, kvheads=2, **OPS),
+    "minimax": lambda: minimax.DiTBlock(256, 2, 128, 512, 256, 1e-5, 1e-5, **OPS),
     "z_image": lambda: lumina.JointTransformerBlock(0, 256, 2, 2, 256, 2.0, 1e-5, True, True, True, **SETTINGS),
     "lumina_refiner": lambda: lumina.JointTransformerBlock(0, 256, 4, 2, 256, 2.0, 1e-5, True, False, **SETTINGS),
 }

@@ -27,6 +27,7 @@ _FAMILIES = {
     "comfy.ldm.qwen_image.model": "qwen_image",
     "comfy.ldm.krea2.model": "krea",
     "comfy.ldm.lumina.model": "lumina",
+    "comfy.ldm.minimax.model": "minimax",
 }
 _SHARING = "modules that quantize a shared input once"
 

@@ -24,6 +24,15 @@ def project(layer: Any, feed: Feed, sink: Sink | None = None) -> Tensor:
     return (y if sink is None else sink.finish(y)).view(*feed.lead, layer.out_features)
 
 
+def project_all(layer: Any, calls: list[tuple[Feed, Sink]]) -> None:
+    """Run a layer on several inputs, each into its sink's `out`. An offloaded quantized weight is fetched once."""
+    if isinstance(layer, QLinear):
+        layer.run_all(calls)
+    else:
+        for feed, sink in calls:
+            project(layer, feed, sink)
+
+
 def mlp(up: Any, act: str, down: Any, feed: Feed, sink: Sink | None = None) -> Tensor:
     return project(down, Feed(project(up, feed), act), sink)
 
