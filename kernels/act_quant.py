@@ -182,6 +182,7 @@ def act_quant(
 ) -> tuple[Tensor, Tensor]:
     """As `act_quant_ref`, for rotations of up to 4096."""
     act, norm, eps, scale, shift, offset, head = prologue
+    scale, shift = (None if rows is None else torch.atleast_2d(rows) for rows in (scale, shift))
     m, k = x.shape[0], prologue.features(x.shape[1])
     codes = torch.empty(m, k, dtype=dtype, device=x.device)
     scales = torch.empty(m, dtype=torch.float32, device=x.device)

@@ -120,4 +120,6 @@ def act_quant_cuda(
 
 
 def _describe(rows: Tensor) -> tuple[int, int, int, torch.dtype | None]:
+    if rows.dim() == 1:
+        return rows.data_ptr(), 0, 1, rows.dtype
     return rows.data_ptr(), rows.stride(0), rows.size(0), rows.dtype

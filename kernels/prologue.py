@@ -52,8 +52,8 @@ NORMS = {None: 0, "layer": 1, "rms": 2}
 class Prologue(NamedTuple):
     """`cat([head, norm(act(x)) * (scale + offset) + shift])` for x [M, *]; every step is optional.
 
-    `scale` and `shift` are [B, K], each row serving M / B consecutive tokens. `head` is [M, *] and excludes
-    the norm, the scale and the shift.
+    `scale` and `shift` are [K], or [B, K] with each row serving M / B consecutive tokens. `head` is [M, *] and
+    excludes the norm, the scale and the shift.
     """
 
     act: str | None = None
@@ -81,7 +81,7 @@ def row_chunks(rows: int, width: int) -> Iterator[slice]:
 
 def per_token(values: Tensor, tokens: int, rows: slice) -> Tensor:
     """The rows of `values` [B, *] that serve `rows` of `tokens` tokens, ready to broadcast."""
-    if values.shape[0] == 1:
+    if values.dim() == 1 or values.shape[0] == 1:
         return values
     return values[torch.arange(rows.start, rows.stop, device=values.device) // (tokens // values.shape[0])]
 

@@ -28,15 +28,16 @@ def activated_width(act: str, width: int) -> int:
     return width // 2
 
 
-def _item_rows(name: str, values: Tensor | None, tokens: int, width: int) -> Tensor | None:
-    if values is None:
-        return None
-    if values.dim() == 3 and values.size(1) > 1 and values.size(0) * values.size(1) != tokens:
-        raise ValueError(f"A {name} of shape {tuple(values.shape)} must be expanded to all {tokens} tokens.")
-    values = values[None] if values.dim() == 1 and values.stride(0) == 1 else as_rows(values)
-    items, columns = values.shape
-    if columns != width or (tokens and tokens % items):
-        raise ValueError(f"A {name} of shape {(items, columns)} does not fit {tokens} tokens of {width} features.")
+def _item_rows(name: str, values: Tensor, tokens: int, width: int) -> Tensor:
+    """`values` as [B, width]. A vector stays one, because making a view costs a third of a launch."""
+    shape = values.shape
+    if shape == (width,) and values.is_contiguous():
+        return values
+    if len(shape) == 3 and shape[1] > 1 and shape[0] * shape[1] != tokens:
+        raise ValueError(f"A {name} of shape {tuple(shape)} must be expanded to all {tokens} tokens.")
+    values = as_rows(values)
+    if shape[-1] != width or (tokens and tokens % values.size(0)):
+        raise ValueError(f"A {name} of shape {tuple(shape)} does not fit {tokens} tokens of {width} features.")
     return values
 
 
@@ -60,9 +61,13 @@ class Feed:
         head: Tensor | None = None,
         offset: float = 0.0,
     ) -> None:
-        self.lead = x.shape[:-1]
-        self.x = x = as_rows(x)
-        self.tokens, width = x.shape
+        shape = x.shape
+        self.lead = shape[:-1]
+        if len(shape) != 2 or not x.is_contiguous():
+            x = as_rows(x)
+            shape = x.shape
+        self.x = x
+        self.tokens, width = shape
         self._forms: dict[object, tuple[Tensor, Tensor]] = {}
         if act is None and norm is None and scale is None and shift is None and head is None:
             self.prologue, self.features = PLAIN, width
@@ -75,7 +80,10 @@ class Feed:
             head = as_rows(head if head.dtype == x.dtype else head.to(x.dtype))
             if head.shape[0] != self.tokens or norm is not None or scale is not None or shift is not None:
                 raise ValueError("A head needs as many tokens as the input, and no norm, scale or shift.")
-        scale, shift = _item_rows("scale", scale, self.tokens, width), _item_rows("shift", shift, self.tokens, width)
+        if scale is not None:
+            scale = _item_rows("scale", scale, self.tokens, width)
+        if shift is not None:
+            shift = _item_rows("shift", shift, self.tokens, width)
         self.prologue = Prologue(act, norm, eps, scale, shift, offset, head)
         self.features = width if head is None else width + head.shape[1]
 
@@ -128,7 +136,10 @@ class Sink:
 
     def gate_rows(self, tokens: int, width: int) -> Tensor | None:
         """The gate as [B, N]."""
-        return _item_rows("gate", self.gate, tokens, width)
+        if self.gate is None:
+            return None
+        gate = _item_rows("gate", self.gate, tokens, width)
+        return gate if gate.dim() == 2 else gate[None]
 
     def finish(self, y: Tensor) -> Tensor:
         """Do the work unfused on y [M, N], which is overwritten. Returns `out` if there is one, else y."""

@@ -26,13 +26,15 @@ _STATE_VERSION = 1
 class QuantLinear(nn.Module):
     """Stands in for `nn.Linear` at inference. Its buffers are the fields of a `QuantWeight`, held once."""
 
+    bias: Tensor | None
+
     def __init__(self, weight: QuantWeight, bias: Tensor | None, runner: Runner, dtype: torch.dtype) -> None:
         super().__init__()
         self.runner = runner
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self.dtype = dtype  # of the float layer that this replaces
         self.side: LowRank | None = None  # a LoRA, added exactly
-        self.bias = None if bias is None else nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach(), requires_grad=False))
         for name, tensor in weight.tensors().items():
             self.register_buffer(name, tensor)
 
@@ -62,9 +64,9 @@ class QuantLinear(nn.Module):
         """x [..., K] -> [..., N]. With `input_act`, the layer's input is that activation of x."""
         if x.is_meta:
             return x.new_empty((*x.shape[:-1], self.out_features))
-        if torch.is_autocast_enabled(x.device.type):
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        return self.runner(x, self.quant_weight, self.bias, input_act, self.side)
+        return self.runner(x, self.quant_weight, self._parameters["bias"], input_act, self.side)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantLinear:
         # `half()` and `to(dtype)` must move codes and scales without rounding them.

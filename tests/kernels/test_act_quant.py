@@ -59,7 +59,7 @@ def test_norm_and_modulation_for_each_batch_item(kernel, half, norm, k):
 
 
 def test_float32_scale_without_a_shift(kernel, half):
-    check(kernel, half(4, 512), Prologue(norm="rms", scale=half(1, 512, seed=1).float()), 256)
+    check(kernel, half(4, 512), Prologue(norm="rms", scale=half(512, seed=1).float()), 256)
 
 
 def test_empty_and_zero_rows(kernel, half):

@@ -10,6 +10,7 @@ from comfyui_w8a8.kernels.device import card
 from comfyui_w8a8.kernels.epilogue import Epilogue, gemm_dense_ref, project_codes_ref
 from comfyui_w8a8.kernels.gemm_dense import gemm_dense
 from comfyui_w8a8.kernels.project import project_codes
+from comfyui_w8a8.kernels.project_cuda import project_codes_cuda
 from comfyui_w8a8.kernels.tuning import BUCKETS, Tile, candidates
 from comfyui_w8a8.ops.selfcheck import noise
 
@@ -130,14 +131,21 @@ def test_offsets_past_two_to_the_31(kernel, shape):
     torch.testing.assert_close(out[-2:, -16:].float(), expected, rtol=2e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(1, 16, 48), (130, 80, 600)])
-def test_project_codes(kernel_device, shape):
+@pytest.mark.parametrize(
+    ("project", "shape", "dtype"),
+    [(project_codes, shape, torch.float16) for shape in ((1, 16, 48), (130, 80, 600))]
+    + [
+        pytest.param(project_codes_cuda, shape, dtype, marks=pytest.mark.gpu)
+        for shape in ((1, 16, 64), (130, 80, 640), (4173, 32, 3072), (131073, 16, 16384))
+        for dtype in (torch.float16, torch.bfloat16)
+    ],
+)
+def test_project_codes(kernel_device, project, shape, dtype):
     m, rank, k = shape
     a, a_scale, _, _ = operands(m, 1, k, kernel_device)
-    down = noise(rank, k).to(kernel_device, torch.float16) / k**0.5
-    torch.testing.assert_close(
-        project_codes(a, a_scale, down), project_codes_ref(a, a_scale, down), rtol=2e-3, atol=2e-3
-    )
+    down = noise(rank, k).to(kernel_device, dtype) / k**0.5
+    expected, step = project_codes_ref(a[-5000:], a_scale[-5000:], down), 2 * torch.finfo(dtype).eps
+    torch.testing.assert_close(project(a, a_scale, down)[-5000:], expected, rtol=step, atol=step)
 
 
 @pytest.mark.parametrize(("m", "n", "width"), [(4096, 12288, 256), (4608, 3072, 224), (256, 1024, 64)])

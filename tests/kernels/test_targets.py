@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import act_quant_cuda, gemm_block_hopper, gemm_hopper, nvrtc
+from comfyui_w8a8.kernels import act_quant_cuda, gemm_block_hopper, gemm_hopper, nvrtc, project_cuda
 from comfyui_w8a8.kernels.act_quant import act_quant
 from comfyui_w8a8.kernels.epilogue import Epilogue
 from comfyui_w8a8.kernels.gemm_dense import gemm_dense
@@ -57,8 +57,9 @@ def test_hopper_gemm(width, dtype, rank_steps):
 
 @needs_nvrtc
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"])
-def test_cuda_quantizer(arch):
+def test_cuda_quantizer_and_projection(arch):
     bf16, int8 = torch.bfloat16, torch.int8
+    assert_clean(project_cuda.source(bf16), arch)
     assert_clean(act_quant_cuda.source(bf16, 3072, 256, int8, norm="layer", scale=bf16, shift=bf16), arch)
     assert_clean(act_quant_cuda.source(bf16, 15360, 256, int8, act="gelu_tanh", head=3072), arch)
     assert_clean(act_quant_cuda.source(torch.float16, 320, 64, torch.float16, act="situ"), arch)
