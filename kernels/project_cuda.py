@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import nvrtc
+from .device import card
 from .driver import Kernel
 from .epilogue import HALF_NAMES
 from .memory import empty
@@ -28,12 +29,16 @@ def _kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
 
 
 def project_codes_cuda(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor | None:
-    """As `project_codes_ref` for contiguous operands, or None unless `down` has 16 bits and K is a multiple of 64."""
+    """As `project_codes_ref` for contiguous operands, or None unless `down` has 16 bits and K is a multiple of 64.
+
+    Also None past two waves of blocks. Each block reads its own copy of `down`, and Triton's larger tiles then win.
+    """
     (m, k), rank, dtype, device = a.shape, down.size(0), down.dtype, a.device
     a_at, down_at = a.data_ptr(), down.data_ptr()
-    if dtype not in HALF_NAMES or k & 63 or (a_at | down_at) & 15:
+    blocks = -(-m // TOKENS) * -(-rank // RANKS)
+    if dtype not in HALF_NAMES or k & 63 or (a_at | down_at) & 15 or blocks > 2 * card(device).processors:
         return None
     t = empty((m, rank), dtype, device)
     params = _PARAMS.pack(a_at, a_scale.data_ptr(), down_at, t.data_ptr(), m, k, rank)
-    _kernel(device, dtype)(-(-m // TOKENS) * -(-rank // RANKS), params)
+    _kernel(device, dtype)(blocks, params)
     return t

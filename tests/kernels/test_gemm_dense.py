@@ -134,9 +134,10 @@ def test_offsets_past_two_to_the_31(kernel, shape):
 @pytest.mark.parametrize(
     ("project", "shape", "dtype"),
     [(project_codes, shape, torch.float16) for shape in ((1, 16, 48), (130, 80, 600))]
+    + [pytest.param(project_codes, (131073, 16, 16384), torch.bfloat16, marks=pytest.mark.gpu)]
     + [
         pytest.param(project_codes_cuda, shape, dtype, marks=pytest.mark.gpu)
-        for shape in ((1, 16, 64), (130, 80, 640), (4173, 32, 3072), (131073, 16, 16384))
+        for shape in ((1, 16, 64), (130, 80, 640), (1173, 32, 3072))
         for dtype in (torch.float16, torch.bfloat16)
     ],
 )
