@@ -62,7 +62,9 @@ def quantize_layer(
     with torch.autocast(w.device.type, enabled=False):
         result, loss = _convert(w, plan.name, fmt, stats, options.sparse_rank)
     if fmt.scheme == "fp8_static" and stats:
-        result = replace(result, input_scale=static_scale(torch.tensor(stats.peak * _STATIC_HEADROOM)))
+        result = replace(
+            result, input_scale=static_scale(w.new_tensor(stats.peak * _STATIC_HEADROOM, dtype=torch.float32))
+        )
     if report is not None and loss is not None:
         report.add_loss(loss)
     return result.to(weight.device)

@@ -22,15 +22,26 @@ _MOST_ROWS = 16384  # beyond this a fit barely improves, and only takes longer
 _FEWEST_ROWS = 64
 
 
+def _checksum(x: Tensor) -> int:
+    """Of the column sums of [M, K]."""
+    bits = x.sum(0, dtype=torch.float32).cpu().view(torch.int32)
+    return int((bits * torch.arange(1, len(bits) + 1, device="cpu")).sum())
+
+
 class _Reservoir:
-    """A uniform sample of all the rows shown to it: each row draws a random key, and the lowest keys stay."""
+    """A uniform sample of all the rows shown to it: each row draws a random key, and the lowest keys stay.
+
+    An input that comes again is counted but not sampled. Cross-attention gets the same text at every step, and copies
+    of its few rows would make the layer look perfectly predictable, and so free to prune.
+    """
 
     def __init__(self, name: str, capacity: int, width: int, generator: torch.Generator) -> None:
         self.name = name
-        self.codes = torch.empty((capacity, width), dtype=torch.uint8)
+        self.codes = torch.empty((capacity, width), dtype=torch.uint8, device="cpu")
         # Empty slots have keys above any real one, the first the highest, so that they fill from the front.
-        self.keys = torch.arange(capacity, 0, -1, dtype=torch.float64)
+        self.keys = torch.arange(capacity, 0, -1, dtype=torch.float64, device="cpu")
         self.generator = generator
+        self.inputs: set[tuple[int, float, int]] = set()
         self.tokens = self.calls = 0
         self.peak = 0.0
 
@@ -47,9 +58,12 @@ class _Reservoir:
         self.peak = max(self.peak, peak)
         self.tokens += len(x)
         self.calls += 1
+        if (fingerprint := (len(x), peak, _checksum(x))) in self.inputs:
+            return
+        self.inputs.add(fingerprint)
         capacity = len(self.keys)
-        keys = torch.rand(len(x), dtype=torch.float64, generator=self.generator)
-        stays = torch.zeros(capacity + len(x), dtype=torch.bool)
+        keys = torch.rand(len(x), dtype=torch.float64, device="cpu", generator=self.generator)
+        stays = torch.zeros(capacity + len(x), dtype=torch.bool, device="cpu")
         stays[torch.cat([self.keys, keys]).topk(capacity, largest=False, sorted=False).indices] = True
         slots, rows = (~stays[:capacity]).nonzero()[:, 0], stays[capacity:].nonzero()[:, 0]
         self.keys[slots] = keys[rows]
@@ -59,9 +73,10 @@ class _Reservoir:
             self.codes.view(word).index_copy_(0, slots[part], encode_rows(x[rows[part]]).contiguous().view(word))
 
     def samples(self) -> tuple[Tensor, ...]:
-        if self.tokens >= len(self.codes):
+        shown = sum(rows for rows, *_ in self.inputs)
+        if shown >= len(self.codes):
             return (self.codes,)
-        return (self.codes[: self.tokens].clone(),) if self.tokens else ()
+        return (self.codes[:shown].clone(),) if shown else ()
 
 
 def _capacity(widths: Iterable[int], memory_gb: float) -> int:

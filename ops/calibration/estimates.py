@@ -16,9 +16,10 @@ from torch import Tensor
 from ...kernels.prologue import round_rows
 from ...kernels.rotation import rotate
 from ..schemes import dequantize, quantize
+from ..selfcheck import noise
 from ..weights import WeightFormat
 from .rounding import can_compensate
-from .statistics import LayerStats
+from .statistics import EXCERPT_ROWS, LayerStats
 
 # Both are rough, and were chosen on the flan-t5 encoders and dinov2-small.
 _PRUNING_NOISE = 0.06  # for each unit of unpredictable input
@@ -57,10 +58,7 @@ def _rounded_input(x: Tensor, fmt: WeightFormat) -> Tensor:
 def format_noise(stats: LayerStats, fmt: WeightFormat) -> float:
     """Measured on the excerpt of the weight; plus the estimate for pruning if `fmt` is 2:4."""
     x = stats.some_rows(128)
-    if stats.excerpt is None:
-        weight = torch.randn((16, stats.in_features), generator=torch.Generator().manual_seed(0))
-    else:
-        weight = stats.excerpt.float()
+    weight = noise(EXCERPT_ROWS, stats.in_features) if stats.excerpt is None else stats.excerpt.float()
     nearest = quantize(weight, replace(fmt, out_features=len(weight), sparse=False))
     of_input = ((_rounded_input(x, fmt) - x) @ weight.T).square().sum()
     of_weight = (x @ (dequantize(nearest) - weight).T).square().sum()

@@ -13,7 +13,7 @@ from .statistics import decode_rows
 def hessian(codes: Tensor, rotation: int = 0) -> Tensor:
     """Float32 [K, K]: the second moment of the encoded rows, shrunk towards its diagonal, in the rotated basis."""
     count, width = codes.shape
-    h = torch.zeros((width, width), device=codes.device)
+    h = torch.zeros((width, width), dtype=torch.float32, device=codes.device)
     for rows in row_chunks(count, width):
         x = decode_rows(codes[rows])
         h.addmm_(x.T, x, alpha=1 / count)

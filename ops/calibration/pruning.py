@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.prologue import row_chunks
+from ..selfcheck import noise
 from ..sparsity import magnitude_mask
 
 # The pull towards the 2:4 iterate, beside a Hessian with a unit diagonal. While it is weak the mask moves freely.
@@ -35,8 +36,7 @@ def _filter(h: Tensor, penalty: float, dtype: torch.dtype) -> Tensor:
 
 
 def _start_basis(weight: Tensor, rank: int) -> Tensor:
-    mix = torch.randn((weight.shape[1], rank), generator=torch.Generator().manual_seed(0))
-    return torch.linalg.qr(weight @ mix.to(weight.device)).Q
+    return torch.linalg.qr(weight @ noise(weight.shape[1], rank).to(weight.device)).Q
 
 
 def prune(weight: Tensor, h: Tensor, rank: int) -> Tensor:

@@ -65,7 +65,7 @@ def measure_sensitivity(
                 hooks.enter_context(input_hook(layers[name], partial(function, name)))
             leaves = pytree.tree_leaves(forward(*own_args, **own_kwargs))
         parts = [leaf.float().flatten() for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-        return torch.cat(parts) if parts else torch.zeros(1)
+        return torch.cat(parts) if parts else torch.zeros(1, device="cpu")
 
     reference = replay((), lambda name, x: None)
 

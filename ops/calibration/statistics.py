@@ -44,7 +44,8 @@ def excerpt(weight: Tensor) -> Tensor:
 
 
 def short_name(name: str) -> str:
-    return name.removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
+    """A layer's name without what ComfyUI and torch.compile put into it."""
+    return name.replace("_orig_mod.", "").removeprefix("model.diffusion_model.").removeprefix("diffusion_model.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +81,7 @@ class LayerStats:
         return decode_rows(torch.cat([sample[::step] for sample in self.samples]))
 
     def joined(self, later: LayerStats) -> LayerStats:
-        measured = [stats for stats in (self, later) if stats.sensitivity is not None]
+        measured = [stats for stats in (self, later) if stats.sensitivity is not None and stats.calls]
         total = sum(stats.calls * (stats.sensitivity or 0.0) for stats in measured)
         return LayerStats(
             self.out_features,

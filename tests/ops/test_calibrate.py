@@ -44,6 +44,51 @@ def test_rows_of_any_width_and_stride_are_kept_to_fp8_precision(width):
     assert nn.functional.cosine_similarity(rows, x).min() > 0.998
 
 
+def test_an_input_that_comes_at_every_step_does_not_make_pruning_look_free():
+    model, text = Stack((1,), width=512), inputs(77, width=512)
+    once = calibrate(model, lambda: model(text))
+    often = calibrate(model, lambda: [model(x) for _ in range(20) for x in (text, text.clone())])
+    layer = often.layers["blocks.0.fc"]
+    assert (layer.rows, layer.tokens, layer.calls) == (77, 40 * 77, 40)
+    options = {"backend": "sparse", "sparse_min_k": 0}
+    reports = [quantize_model(copy.deepcopy(model), calibration=stats, **options) for stats in (once, often)]
+    assert "Measured output error a layer: 7%" in reports[0].warnings[0]
+    assert reports[1].warnings == reports[0].warnings
+
+
+def test_a_compiled_module_has_the_layer_names_of_the_plain_one():
+    model = Stack()
+    wrapped = torch.compile(model, backend="eager")
+    stats = calibrate(wrapped, lambda: model(inputs(64)))
+    assert len(quantize_model(model, calibration=stats).quantized) == 3
+
+
+def test_an_expert_that_gets_no_tokens_can_be_chained():
+    class Experts(Stack):
+        def forward(self, x):
+            return torch.cat([self.blocks[0].fc(x), self.blocks[1].fc(x[:0])])
+
+    model = Experts()
+    first = calibrate(model, lambda: model(inputs(64)))
+    both = calibrate(model, lambda: model(inputs(64, seed=1)), earlier=first)
+    assert [layer.rows for layer in both.layers.values()] == [128, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scheme": "fp8_static"}, {"backend": "sparse", "sparse_min_k": 0, "quality_target": 22}]
+)
+def test_torchs_default_dtype_and_device_change_nothing(options):
+    expected, model, x = Stack(), Stack(), inputs(512)
+    quantize_model(expected, calibration=calibrate(expected, lambda: expected(x)), **options)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):
+            quantize_model(model, calibration=calibrate(model, lambda: model(x)), **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(model(x), expected(x))
+
+
 def test_sensitivity_is_the_gain_from_a_layer_to_the_output():
     class TwoPaths(nn.Module):
         def __init__(self):
