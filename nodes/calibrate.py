@@ -9,7 +9,8 @@ from comfy_api.latest import io, ui
 
 from ..ops.calibration.collect import MEMORY_GB, PROBES, calibrate
 from .host.progress import Progress
-from .host.sampling import Sampling, uncompiled
+from .host.sampling import Sampling, observable
+from .host.twin import make_pristine
 from .options import CATEGORY, Calibration
 from .sampler_inputs import sampler_inputs
 
@@ -69,9 +70,10 @@ class W8A8Calibrate(io.ComfyNode):  # type: ignore[misc]
     def execute(
         cls, model: Any, calibration: Any = None, memory_gb: float = MEMORY_GB, probes: int = PROBES, **settings: Any
     ) -> io.NodeOutput:
-        sampling, model = Sampling(**settings), uncompiled(model)
+        sampling, model = Sampling(**settings), observable(model)
+        make_pristine(model)  # a clone that is still loaded may have put other modules into the tree
         result = calibrate(
-            model.model.diffusion_model,
+            model.get_model_object("diffusion_model"),
             lambda: sampling.run(model),
             earlier=calibration,
             memory_gb=memory_gb,

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..comparison.result import Comparison, LayerError, Run
 from .layer import QLinear
-from .sampling import Sampling, uncompiled
+from .sampling import Sampling, observable
 from .sources import linears
 
 # Enough tokens that a layer takes the kernel that it takes in sampling, and not the one for a few.
@@ -105,6 +105,11 @@ def _some_columns(y: Tensor) -> Tensor:
     return y[:, :: math.ceil(y.shape[1] / _COLUMNS)].to("cpu", torch.float32, copy=True)
 
 
+def _briefly(sampling: Sampling, steps: int) -> Sampling:
+    # Most other schedulers put the second of two steps at the very end of the schedule.
+    return replace(sampling, steps=steps, sampler_name="euler", scheduler="simple")
+
+
 def _record_layers(model: Any, sampling: Sampling) -> dict[str, _Example]:
     """Some inputs and outputs of every linear layer, from the middle of the noise schedule."""
     examples = {}
@@ -118,7 +123,7 @@ def _record_layers(model: Any, sampling: Sampling) -> dict[str, _Example]:
     with ExitStack() as hooks:
         for name, layer in linears(model.model.diffusion_model).items():
             hooks.enter_context(layer.register_forward_hook(partial(record, name), with_kwargs=True))
-        replace(sampling, steps=2, sampler_name="euler").run(uncompiled(model))
+        _briefly(sampling, steps=2).run(observable(model))
     return examples
 
 
@@ -135,10 +140,10 @@ def _layer_errors(model: Any, sampling: Sampling, examples: dict[str, _Example])
             dtype = x.dtype if getattr(layer, "comfy_cast_weights", False) else layer.weight.dtype
             y = _some_columns(layer(x.to(model.load_device, dtype)))
             error = float(((y - expected).norm() / expected.norm().clamp_min(1e-30)).nan_to_num(math.inf, math.inf))
-            if isinstance(layer, QLinear):
+            if isinstance(layer, QLinear) and error:
                 errors.append(LayerError(name, layer.format.scheme + " 2:4" * layer.format.sparse, error))
             elif error > max(torch.finfo(x.dtype).eps / 2, 1e-5):  # more than another order of summing would give
                 errors.append(LayerError(name, "not W8A8", error))
 
-    replace(sampling, steps=1, sampler_name="euler").run(uncompiled(model), measure)
+    _briefly(sampling, steps=1).run(observable(model), measure)
     return errors

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import comfy.model_management
 import comfy.sample
 import comfy.utils
 import latent_preview
-from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers import torch_compile
 
 
@@ -55,8 +55,15 @@ class Sampling:
         )
 
 
-def uncompiled(model: Any) -> Any:
-    """A clone without TorchCompileModel's wrapper, which would compile again for every hook on a layer."""
+def observable(model: Any) -> Any:
+    """A clone whose layers all run, eagerly, at every step.
+
+    A compiled model would compile again for every hook on a layer, and a step cache skips the layers.
+    """
     clone = model.clone()
-    clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, torch_compile.COMPILE_KEY)
+    for kind, key in product(clone.wrappers, (torch_compile.COMPILE_KEY, "easycache", "lazycache")):
+        clone.remove_wrappers_with_key(kind, key)
+    # Other packs compile by putting a wrapper in place of the network, or of each block.
+    for name, patch in model.object_patches.items():
+        clone.object_patches[name] = getattr(patch, "_orig_mod", patch)
     return clone

@@ -3,6 +3,7 @@ import comfy.utils
 import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from test_patch_inputs import plain_fp8, scaled_fp8
 
 from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
@@ -85,13 +86,33 @@ def test_an_fp8_model_is_calibrated_and_known_by_its_weights(load):
         patch(flux(seed=1), calibration=stats)
 
 
-def test_a_compiled_model_is_calibrated_without_compiling():
-    def refuse(graph, example_inputs):
-        raise AssertionError("compiled")
+def refuse(graph, example_inputs):
+    raise AssertionError("compiled")
 
+
+def test_a_compiled_model_is_calibrated_without_compiling():
     model = flux()
     set_torch_compile_wrapper(model, refuse)
     assert calibrated(model, probes=0).layers["single_blocks.0.linear1"].calls == 2
+
+
+@pytest.mark.parametrize("calibrate_the_clone", [False, True])
+def test_a_loaded_clone_that_another_pack_compiled_changes_nothing(calibrate_the_clone):
+    model = flux()
+    clone = model.clone()
+    clone.add_object_patch("diffusion_model", torch.compile(model.model.diffusion_model, backend=refuse))
+    comfy.model_management.load_models_gpu([clone])
+    stats = calibrated(clone if calibrate_the_clone else model, probes=1)
+    assert (stats.model, stats.has_sensitivity) == ("Flux", True)
+    assert "error compensation" in patch_report(model, calibration=stats)[1]
+
+
+@pytest.mark.parametrize("node", [EasyCacheNode, LazyCacheNode])
+def test_a_step_cache_hides_neither_steps_nor_sensitivity(node):
+    cached = node.execute(flux(), 3.0, 0.0, 1.0, False).result[0]
+    stats = calibrated(cached, steps=6, probes=1)
+    assert (stats.layers["single_blocks.0.linear1"].calls, stats.has_sensitivity) == (6, True)
+    assert not torch.equal(sample(cached, steps=6), sample(flux(), steps=6))  # it still has its cache
 
 
 def test_another_model_and_a_patched_model_are_refused(stats):

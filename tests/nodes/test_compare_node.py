@@ -62,8 +62,27 @@ def test_a_lora_on_one_side_only_shows_as_error():
     assert result.worst_layers[0].error > 0.1
 
 
-def test_a_model_against_itself():
+@pytest.mark.parametrize("scheduler", ["karras", "normal", "linear_quadratic"])
+def test_layers_are_compared_in_the_middle_of_any_schedule(scheduler):
+    model, times = flux(), []
+    model.model.diffusion_model.register_forward_pre_hook(lambda _, args: times.append(float(args[1][0])))
+    comparing._record_layers(model, Sampling(**sampler_settings(scheduler=scheduler)))
+    assert times[-1] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_chart_is_the_same_if_another_pack_compiled_one_side(side):
     model = flux()
+    pair = [model, patch(model)]
+    expected = compare(*pair).layers
+    pair[side].add_object_patch("diffusion_model", torch.compile(pair[side].model.diffusion_model, backend="eager"))
+    with torch.compiler.set_stance("force_eager"):
+        assert compare(*pair).layers == expected
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, patch], ids=["float", "quantized"])
+def test_a_model_against_itself(prepare):
+    model = prepare(flux(dtype=torch.float32))
     result = compare(model, model)
     assert "The results are identical" in str(result)
     assert not result.layers
