@@ -12,6 +12,7 @@ from ...kernels.device import triton_obstacle
 from ...kernels.epilogue import Epilogue
 from ..engines.block import BLOCKS, gemm, quantize_input
 from ..feed import Feed, as_rows
+from .operands import check_codes, check_operands
 
 
 def _count_blocks(width: int, block: int) -> int:
@@ -44,20 +45,10 @@ def gemm_block(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, block: int = 128
 ) -> Tensor:
     """`block_quant`'s results times int8 b [N, K] with a scale for each square tile, plus bias -> [M, N] in `dtype`."""
-    if a.dtype != torch.int8 or b.dtype != torch.int8 or a.dim() != 2 or b.shape[1:] != a.shape[1:]:
-        raise ValueError(f"gemm_block takes int8 [M, K] and [N, K], not {a.dtype} {a.shape} and {b.dtype} {b.shape}.")
-    (m, k), n = a.shape, b.shape[0]
+    m, n, k = check_codes("gemm_block", torch.int8, a, b)
     across, down = _count_blocks(k, block), _count_blocks(n, block)
-    for name, tensor, shape in (
-        ("a_scale", a_scale, (across, m)),
-        ("b_scale", b_scale, (down, across)),
-        ("b", b, (n, k)),
-        ("bias", bias, (n,)),
-    ):
-        if tensor is not None and (tensor.shape != shape or tensor.device != a.device):
-            raise ValueError(
-                f"gemm_block takes {name} as {shape} on {a.device}, not {tuple(tensor.shape)} on {tensor.device}."
-            )
+    operands = {"a_scale": (a_scale, (across, m)), "b_scale": (b_scale, (down, across)), "bias": (bias, (n,))}
+    check_operands("gemm_block", a.device, **operands)
     out = a.new_empty((m, n), dtype=dtype)
     product = gemm_block_ref if triton_obstacle(a.device) or not out.numel() else gemm
     a_scale, b_scale = a_scale.float().contiguous(), b_scale.float().contiguous()
