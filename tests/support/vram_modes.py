@@ -104,7 +104,8 @@ def run_cases(folder):
 
 
 def main(folder, output, budget, *flags):
-    sys.path[0] = str(Path(__file__).parents[1])
+    here = Path(__file__).parent  # on the path, its `server` would hide ComfyUI's
+    sys.path[:] = [str(here.parent), *(entry for entry in sys.path if Path(entry) != here)]
     from support import bootstrap
 
     bootstrap.load_pack()
