@@ -78,10 +78,15 @@ def _share_tensors(module: torch.nn.Module, memo: dict[int, Any]) -> None:
     # Moving a module rebinds `.data` of its Parameters, so each tree needs Parameter objects of its own.
     for parameter in module._parameters.values():
         if parameter is not None and id(parameter) not in memo:
-            memo[id(parameter)] = torch.nn.Parameter(parameter.detach(), requires_grad=False)
+            memo[id(parameter)] = torch.nn.Parameter(_usable(parameter).detach(), requires_grad=False)
     for value in (*module._buffers.values(), *vars(module).values()):
-        if isinstance(value, torch.Tensor):
-            memo.setdefault(id(value), value)
+        if isinstance(value, torch.Tensor) and id(value) not in memo:
+            memo[id(value)] = _usable(value)
+
+
+def _usable(tensor: torch.Tensor) -> torch.Tensor:
+    # LoRA training asks for its copy of the model outside inference mode, where autograd refuses tensors made inside.
+    return tensor.clone() if tensor.is_inference() and not torch.is_inference_mode_enabled() else tensor
 
 
 def _copy_or_share(value: Any, memo: dict[int, Any]) -> Any:

@@ -1,6 +1,8 @@
 """The rest of a graph around a quantized model: compile, control, patches, rebuilds, saving and training."""
 
+import functools
 import types
+from unittest import mock
 
 import comfy.cldm.cldm
 import comfy.controlnet
@@ -13,10 +15,11 @@ import comfy.sd
 import pytest
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
-from comfy.patcher_extension import PatcherInjection
+from comfy.patcher_extension import PatcherInjection, WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_model_advanced import ModelSamplingFlux
 from comfy_extras.nodes_torch_compile import TorchCompileModel
+from comfy_extras.nodes_train import TrainLoraNode
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from comfyui_w8a8.nodes.host import patching
@@ -160,11 +163,20 @@ def shift_schedule(model):
     model.object_patches.update(ModelSamplingFlux().patch(model, 3.0, 3.0, 1024, 1024)[0].object_patches)
 
 
+def guide_with_the_schedule(model):
+    def guidance(args, root=model.model):
+        return args["denoised"] * (1 + root.model_sampling.sigma_max / 2 + len(model.patches))
+
+    model.set_model_sampler_post_cfg_function(guidance)
+
+
 def wrap_weight(model):
     model.add_weight_wrapper(f"{LINEAR}.weight", lambda weight: weight * -2)
 
 
-@pytest.mark.parametrize("change", [damp_attention, replace_block, replace_method, wrap_weight, shift_schedule])
+@pytest.mark.parametrize(
+    "change", [damp_attention, replace_block, replace_method, wrap_weight, shift_schedule, guide_with_the_schedule]
+)
 def test_patches_from_other_nodes_work_before_and_after(change):
     """The earlier node's model has been sampled, so its patches are in the tree when ours gets it."""
 
@@ -188,6 +200,31 @@ def close_over_a_layer(model):
     model.add_object_patch("diffusion_model.single_blocks.0.forward", lambda x, **_: layer(x))
 
 
+def give_a_layer_to_a_partial(model):
+    forward = functools.partial(lambda layer, x, **_: layer(x), model.get_model_object(LINEAR))
+    model.add_object_patch("diffusion_model.single_blocks.0.forward", forward)
+
+
+def keep_a_block_in_its_replacement(model):
+    state = types.SimpleNamespace(blocks=[model.get_model_object("diffusion_model.single_blocks.0")])
+    model.set_model_patch_replace(lambda inputs, _: state.blocks[0](**inputs), "dit", "single_block", 0)
+
+
+def swap_the_forward_around_each_call(model):
+    swap = mock.patch.multiple(model.get_model_object("diffusion_model"), forward_orig=None)
+
+    def wrapper(apply_model, inputs):
+        with swap:
+            return apply_model(inputs["input"], inputs["timestep"], **inputs["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+
+
+def wrap_the_network(model):
+    network = model.get_model_object("diffusion_model")
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "cache", lambda _, *args, net=network: net._forward(*args))
+
+
 def inject(model):
     model.set_injections("motion", [PatcherInjection(lambda _: None, lambda _: None)])
 
@@ -197,7 +234,16 @@ def add_a_gpu(model):
 
 
 @pytest.mark.parametrize(
-    ("change", "node"), [(close_over_a_layer, "single_blocks.0.forward"), (inject, "motion"), (add_a_gpu, "multi-GPU")]
+    ("change", "node"),
+    [
+        (close_over_a_layer, "single_blocks.0.forward"),
+        (give_a_layer_to_a_partial, "single_blocks.0.forward"),
+        (keep_a_block_in_its_replacement, "patches_replace"),
+        (swap_the_forward_around_each_call, "model_function_wrapper"),
+        (wrap_the_network, "cache"),
+        (inject, "motion"),
+        (add_a_gpu, "multi-GPU"),
+    ],
 )
 def test_an_order_that_cannot_work_says_which_node_to_move(change, node):
     model = flux()
@@ -239,3 +285,17 @@ def test_gradients_pass_through_for_lora_training():
             gradients.append(x.grad)
         comfy.model_management.unload_all_models()
     assert gain(*gradients) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_the_stock_training_node_sees_the_loss_of_the_float_model(bypass, tmp_path):
+    def losses(model):
+        settings = {item.id: item.default for item in TrainLoraNode.define_schema().inputs if hasattr(item, "default")}
+        settings |= {"model": model, "latents": {"samples": torch.ones(1, 16, 1, 8, 8)}, "steps": 2}
+        settings |= {"positive": models.conditioning("wan"), "bypass_mode": bypass, "learning_rate": 0.01}
+        torch.manual_seed(0)
+        return TrainLoraNode.execute(**{name: [value] for name, value in settings.items()}).result[1]["loss"]
+
+    comfy.utils.save_torch_file(models.state_dict("wan"), str(tmp_path / "wan.safetensors"))
+    model = comfy.sd.load_diffusion_model(str(tmp_path / "wan.safetensors"), {"dtype": torch.bfloat16})
+    assert losses(patch(model)) == pytest.approx(losses(model), rel=0.02)
