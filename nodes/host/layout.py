@@ -51,6 +51,17 @@ def wrap(weight: QuantWeight, dtype: torch.dtype, tag: LayerTag) -> QuantizedTen
     return QuantizedTensor(weight.codes, LAYOUT_NAME, _params(weight, dtype, tag))
 
 
+class ExportedWeight(QuantizedTensor):  # type: ignore[misc]
+    """A wrapped weight for nodes that may write it to a file, where the bytes of the codes would pass for floats."""
+
+    def contiguous(self, *_: Any, **__: Any) -> Tensor:
+        return self.dequantize()  # type: ignore[no-any-return]
+
+    @classmethod
+    def of(cls, weight: QuantizedTensor) -> ExportedWeight:
+        return cls(weight._qdata, LAYOUT_NAME, weight._params)
+
+
 def unwrap(tensor: QuantizedTensor) -> QuantWeight:
     """The record behind a wrapped weight. It is kept on the tensor, so it never outlives the memory it points at."""
     weight: QuantWeight | None = tensor.__dict__.get("_w8a8_weight")

@@ -41,13 +41,14 @@ def sort_patches(model: torch.nn.Module, patches: Patches) -> SortedPatches:
         if layer is None:
             result.host[key] = stack
             continue
+        stack = [patch for patch in stack if not _is_void(patch)]
         cut = len(stack)
         while cut and _is_plain(stack[cut - 1], layer):
             cut -= 1
         if cut:
             result.merged[key] = stack[:cut]
-        if active := [patch for patch in stack[cut:] if patch[0] != 0]:
-            result.side[key] = active
+        if stack[cut:]:
+            result.side[key] = stack[cut:]
     return result
 
 
@@ -96,6 +97,13 @@ def _window(offset: tuple[int, int, int] | None, layer: QLinear) -> tuple[slice,
         dim, start, length = offset
         window[dim] = slice(start, start + length)
     return window[0], window[1]
+
+
+def _is_void(patch: Patch) -> bool:
+    """Whether the patch is switched off, as for the blocks that a merge keeps. Rounding again would only add noise."""
+    strength, adapter, strength_model, _, function = patch
+    replaces = isinstance(adapter, tuple) and len(adapter) == 2 and adapter[0] == "set"  # whatever its strength
+    return bool(strength == 0 and strength_model == 1 and function is None and not replaces)
 
 
 def _is_plain(patch: Patch, layer: QLinear) -> bool:

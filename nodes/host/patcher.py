@@ -7,6 +7,7 @@ patches of quantized weights are hidden from it while it loads, and applied by `
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import comfy.model_management
+import comfy.utils
 import torch
 from comfy.memory_management import vram_aligned_size
+from comfy.model_patcher import LazyCastingParam
 from comfy.patcher_extension import CallbacksMP
 
 from ...ops.options import Options
@@ -27,10 +30,10 @@ from .carry_over import carry_over
 from .combined import disband_groups
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, quantized_layers
-from .layout import wrap
+from .layout import LAYOUT_NAME, ExportedWeight, wrap
 from .lora import SortedPatches, same_patches, side_bytes, sort_patches
+from .merging import patched_float
 from .progress import offloaded
-from .stock_saving import float_entry
 from .twin import clone_onto, copy_tree, make_pristine
 
 if TYPE_CHECKING:
@@ -42,6 +45,8 @@ else:
 _SMALLEST_BUDGET = 0.1
 # CUDA stages smaller copies inside the command stream, so pinning gains them nothing.
 _PIN_FROM_BYTES = 64 * 1024
+# CLIP weights that ComfyUI joins or transposes for an SD2 or SDXL checkpoint, which takes real tensors.
+_REARRANGED_ON_SAVING = re.compile(r"text_model\..*\.[qkv]_proj\.|text_projection\.")
 
 
 class _Backup(NamedTuple):
@@ -95,6 +100,8 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
     # Loading and unloading.
 
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        if self.is_clip:
+            _unhook_other_encoders(self.model)
         with self._hiding_patches() as patches:
             if extra_memory > 0:
                 extra_memory = max(extra_memory + self.applied.side_bytes - self._side_bytes(patches), _SMALLEST_BUDGET)
@@ -141,11 +148,22 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
         layer = layer_at(self.model, key)
-        if layer is None or key in self.patches or not kwargs.get("force_cast"):
+        if layer is None:
             return super().patch_weight_to_device(key, device_to, *args, **kwargs)
+        # Nodes call this too. ComfyUI would patch the layer's present weight, which may have the patches already.
+        if kwargs.get("return_weight") and self._hidden is None:
+            stored = self.applied.stored_weight(key, layer)
+            return patched_float(stored, self.patches.get(key, ()), key, device_to or self.load_device).to(layer.dtype)
+        if not kwargs.get("force_cast"):
+            return layer.weight
         # Dynamic VRAM moves small layers this way, and would decode and round them again on the way.
         self.backup.setdefault(key, _Backup(layer.weight))
         return layer.store(layer.quant.to(device_to))
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        result: dict[str, Any] = super().model_state_dict(*args, **kwargs)
+        ours = (key for key, value in result.items() if getattr(value, "_layout_cls", None) == LAYOUT_NAME)
+        return result | {key: ExportedWeight.of(result[key]) for key in ours}
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
         result: dict[str, list[Any]] = super().get_key_patches(*args, **kwargs)
@@ -192,6 +210,16 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
             self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
 
+    def patch_hook_weight_to_device(
+        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # ComfyUI writes a hook into a float weight in place, and a text encoder keeps it there after encoding.
+        weight = comfy.utils.get_attr(self.model, key)
+        if self.is_clip and key not in self.hook_backup and weight.device == self.offload_device:
+            self.unpin_weight(key)
+            comfy.utils.set_attr_param(self.model, key, weight.clone())  # the input model has the same storage
+        super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
+
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
         super().unpatch_hooks(*args, **kwargs)
         self.applied.clear_hooks(self)
@@ -216,7 +244,11 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             key = f"{name}.weight"
             for field in layer.weight.state_dict(key):
                 result.pop(field, None)
-            result[key] = float_entry(self, layer, prefix + key)
+            # Decoded only when the writer reaches it.
+            entry = LazyCastingParam(
+                self, prefix + key, torch.empty(layer.weight.shape, dtype=layer.dtype, device="meta")
+            )
+            result[key] = entry.to("cpu") if _REARRANGED_ON_SAVING.search(key) else entry
         return result
 
 
@@ -253,6 +285,13 @@ def _rebuild(base: Any, disable_dynamic: bool = False) -> Any:
     carry_over(clone, copies)
     clone.cached_patcher_init = _rebuild, (base,)
     return clone
+
+
+def _unhook_other_encoders(model: torch.nn.Module) -> None:
+    """Take hooks out of float weights that `model` may share. ComfyUI puts them back before their encoder runs."""
+    for other in comfy.model_management.loaded_models():
+        if other is not None and other.is_clip and other.hook_backup and other.model is not model:
+            other.unpatch_hooks()
 
 
 def _after_clone(original: Any, clone: Any) -> None:

@@ -13,6 +13,7 @@ import pytest
 import real_models
 import safetensors.torch
 import torch
+from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
@@ -73,6 +74,11 @@ def test_every_style_of_encoder_runs_on_the_kernels(kind):
     assert torch.equal(encode(clip), reference)
 
 
+def first_layer_lora():
+    name = "lora_te_text_model_encoder_layers_0_mlp_fc1"
+    return {f"{name}.lora_down.weight": noise(4, 256) / 16, f"{name}.lora_up.weight": noise(512, 4, seed=1) / 4}
+
+
 def with_lora(clip, lora):
     return comfy.sd.load_lora_for_models(None, clip, lora, 0, 1.0)[1]
 
@@ -84,13 +90,34 @@ def with_hook(clip, lora):
 @pytest.mark.parametrize("apply", [with_lora, with_hook])
 def test_a_text_encoder_lora_keeps_its_effect(apply):
     clip = random_encoder("clip")
-    name = "lora_te_text_model_encoder_layers_0_mlp_fc1"
-    lora = {f"{name}.lora_down.weight": noise(4, 256) / 16, f"{name}.lora_up.weight": noise(512, 4, seed=1) / 4}
 
     def change(encoder):
-        return encode(apply(encoder, lora)) - encode(encoder)
+        return encode(apply(encoder, first_layer_lora())) - encode(encoder)
 
     assert gain(change(patch(clip)), change(clip)) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("hooked", ["input", "output"])
+def test_a_hook_on_a_shared_float_layer_stays_in_its_own_branch(hooked):
+    clip = random_encoder("clip")
+    first, second = (clip, patch(clip, exclude="*.layers.0.*"))[:: 1 if hooked == "input" else -1]
+    plain, styled = encode(second), with_hook(first, first_layer_lora())
+    expected = encode(styled)
+    assert models.relative_error(expected, plain) > 0.1
+    assert torch.equal(encode(second), plain)
+    assert torch.equal(encode(styled), expected)
+
+
+def test_the_stock_save_node_can_join_q_k_and_v():
+    def saved(clip):
+        clip.load_model()
+        state = convert_text_enc_state_dict_v20(clip.state_dict_for_saving(), "clip_l")
+        return {key: value.to("cpu") for key, value in state.items() if value.ndim == 2}
+
+    clip = random_encoder("clip")
+    reference, result = saved(clip), saved(patch(clip, overrides="*text_projection = int8_row"))
+    assert any("in_proj_weight" in key for key in reference)
+    assert max(models.relative_error(result[key], reference[key]) for key in reference) < 0.02
 
 
 def test_flan_t5_base_stays_within_a_thousandth_in_cosine():

@@ -5,8 +5,10 @@ import comfy.model_management
 import comfy.sample
 import comfy.sd
 import pytest
+import safetensors.torch
 import torch
-from comfy_extras.nodes_model_merging import ModelMergeSimple
+from comfy_extras.nodes_lora_extract import LORAType, calc_lora_model
+from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 
 from comfyui_w8a8.nodes.host import applied
 from comfyui_w8a8.nodes.host.merging import baked_weight
@@ -171,6 +173,35 @@ def test_model_merges(quantized):
         second = patch(second)
         response(second)  # its DoRA is in its weights now, and must not be counted twice
     assert models.relative_error(merged(first, second), reference) < 0.025
+
+
+@pytest.mark.parametrize("options", [{"scheme": "int4_weight"}, {"backend": "sparse", "sparse_min_k": 0}])
+def test_a_patch_that_is_switched_off_rounds_nothing(options):
+    patched = patch(flux(), **options)
+    plain = response(patched)
+    for model in (ModelMergeSimple().merge(patched, flux(seed=1), 1.0)[0], with_lora(patched, adapter("loha"), 0.0)):
+        assert torch.equal(response(model), plain)
+        assert model.model_size() == patched.model_size()
+    patched.add_patches({f"{QKV}.weight": ("set", (noise(768, 256, seed=1),))}, 0.0)
+    assert models.relative_error(response(patched), plain) > 1
+
+
+@pytest.mark.parametrize("budget", [0, 1 << 30])
+def test_an_extracted_difference_counts_each_patch_once(budget):
+    def extracted(model):
+        difference = ModelSubtract().merge(with_lora(model, adapter("lora")), flux(seed=1), 1.0)[0]
+        with vram_budget(budget):
+            tensors = calc_lora_model(difference, 4, "diffusion_model.", "diffusion_model.", {}, LORAType.FULL_DIFF)
+        return safetensors.torch.load(safetensors.torch.save(tensors))[f"{QKV}.diff"]
+
+    assert models.relative_error(extracted(patch(flux())), extracted(flux())) < 0.02
+
+
+def test_a_node_that_patches_weights_itself_does_not_double_a_lora():
+    styled = with_lora(patch(flux()), adapter("lora"))
+    expected = response(styled)
+    styled.patch_weight_to_device(f"{QKV}.weight", styled.load_device)
+    assert torch.equal(response(styled), expected)
 
 
 def test_baking_gives_the_same_weight_loaded_or_not():
