@@ -48,11 +48,13 @@ def gated_mlp(first: Any, second: Any, act: str, down: Any, feed: Feed, sink: Si
 
 def affine(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """A norm's weight and bias, patched and on x's device."""
-    weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
+    state = norm._parameters
+    weight, bias = state.get("weight"), state.get("bias")
     if weight is None:
         return None, None
-    resident = weight.device == x.device and (bias is None or bias.device == x.device)
-    if resident and weight.dtype == x.dtype and not (norm.weight_function or norm.bias_function):
+    device = x.device
+    resident = weight.device == device and (bias is None or bias.device == device)
+    if resident and weight.dtype is x.dtype and not (norm.weight_function or norm.bias_function):
         return weight, bias
     weight, bias, loan = comfy.ops.cast_bias_weight(norm, x, offloadable=True)
     if not resident:  # the next layer that is streamed in reuses the buffer

@@ -19,17 +19,20 @@ from .steps import layer_normed, project
 
 
 def _attend(attn: Any, batch: int, queries: Feed, sources: Feed, options: Any, sink: Sink) -> Tensor:
-    parts = attn._modules
+    state = vars(attn)
+    parts = state["_modules"]
     q, k, v = project(parts["to_q"], queries), project(parts["to_k"], sources), project(parts["to_v"], sources)
-    shape, settings = (batch, -1, q.shape[1]), steps.attention_choice(attn)
+    width = q.shape[1]
     attended = attention.optimized_attention(
-        *(q.view(shape), k.view(shape), v.view(shape), attn.heads),
-        attn_precision=attn.attn_precision,
+        q.view(batch, -1, width),
+        k.view(batch, -1, width),
+        v.view(batch, -1, width),
+        state["heads"],
+        attn_precision=state["attn_precision"],
         transformer_options=options,
-        **settings,
+        **steps.attention_choice(attn),
     )
-    out, _ = parts["to_out"]
-    return project(out, Feed(as_rows(attended)), sink)
+    return project(parts["to_out"]._modules["0"], Feed(attended.reshape(-1, width)), sink)
 
 
 def _block_on_rows(block: Any, batch: int, x: Tensor, text: Feed, options: Any) -> Tensor:
@@ -38,8 +41,9 @@ def _block_on_rows(block: Any, batch: int, x: Tensor, text: Feed, options: Any) 
     x = _attend(parts["attn1"], batch, feed, feed, options, Sink(None, x))
     onto_x = Sink(None, x, x)  # x is no longer the caller's tensor
     _attend(parts["attn2"], batch, layer_normed(x, parts["norm2"]), text, options, onto_x)
-    up, _, down = parts["ff"]._modules["net"]
-    return steps.mlp(up._modules["proj"], "geglu", down, layer_normed(x, parts["norm3"]), onto_x)
+    net = parts["ff"]._modules["net"]._modules
+    hidden = project(net["0"]._modules["proj"], layer_normed(x, parts["norm3"]))
+    return project(net["2"], Feed(hidden, "geglu"), onto_x)
 
 
 def block_forward(block: Any, x: Tensor, context: Tensor, transformer_options: Any) -> Tensor:
