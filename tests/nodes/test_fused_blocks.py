@@ -1,5 +1,7 @@
 """Each family's fused block gives what the stock one does, alone and in a sampled model."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -42,6 +44,32 @@ def test_changes_the_inputs_that_the_stock_block_changes(name):
         fused.apply(block)
         block(*ours)
     torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
+
+
+def _remade(value, change):
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if dataclasses.is_dataclass(value):
+        return type(value)(*(change(vector) for vector in vars(value).values()))
+    return type(value)(_remade(item, change) for item in value) if isinstance(value, tuple | list) else value
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda x: x[:1] if len(x) == 2 else x, id="one item"),
+        pytest.param(lambda x: torch.cat([x, -x[:1]]) if len(x) == 2 else x, id="three items"),
+        pytest.param(lambda x: x.mT.contiguous().mT if x.dim() < 5 else x, id="column-major"),
+    ],
+)
+@pytest.mark.parametrize("name", [name for name in blocks.BUILDERS if name != "minimax"])  # which has no batch
+def test_other_batches_and_strides(name, change):
+    block = blocks.build(name)
+    fused.apply(block)
+    arguments = _remade(blocks.examples(block)[-1], change)
+    result, absorbed = blocks.call(block, arguments)
+    assert absorbed
+    assert models.relative_error(result, blocks.call_stock(block, arguments)) < (2e-3 if result.is_cuda else 1e-5)
 
 
 def test_layers_left_in_float_run_inside_a_fused_block():
@@ -89,6 +117,7 @@ def test_float16_overflow_saturates_as_in_the_stock_block():
 def test_sampling_is_fused_reported_and_no_worse(family, title, caplog):
     source = models.load(family)
     model, report = patching.patch_report(source)
+    assert "you accessed" not in caplog.text  # a model config complains of any attribute that it lacks
     unfused, plain_report = patching.patch_report(source, fuse_blocks=False)
     assert title in report and "Not fused" not in report and "Fused" not in plain_report
     fused.block._note_once.cache_clear()

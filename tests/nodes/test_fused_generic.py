@@ -69,6 +69,20 @@ def test_an_mlp_that_clamps_in_float16_is_fused_in_other_types_only():
         assert run(module, tokens(dtype=dtype))[1]["w2"].prologue.act == act
 
 
+def test_mlps_that_differ_only_in_a_function_are_told_apart():
+    def mlp(act):
+        module = t5.T5DenseActDense(256, 512, "relu", None, None, comfy.ops.manual_cast)
+        module.act = act
+        return module
+
+    model = blocks.quantized(nn.Sequential(*map(mlp, (nn.functional.gelu, nn.functional.relu, nn.functional.silu))))
+    expected, _ = run(model, tokens())
+    assert fused.apply(model) == ["Fused: MLPs (2)."]
+    assert models.relative_error(run(model, tokens())[0], expected) < 2e-3
+    model[0].act = nn.functional.relu
+    assert run(model[0], tokens())[1]["0.wo"].prologue.act is None
+
+
 def shared(feeds):
     groups = {}
     for name, feed in feeds.items():

@@ -13,6 +13,7 @@ from comfy.ldm.flux import layers, math
 from comfy.ldm.modules import attention
 
 from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.nodes.host.fused import steps
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.host.twin import copy_tree
 from support import blocks, models
@@ -249,3 +250,74 @@ def test_a_forward_patched_onto_the_block_wins():
     block, arguments, _ = fused_block("flux_single")
     block.forward = types.MethodType(lambda self, x, *_: x, block)
     assert torch.equal(blocks.call(block, arguments)[0], arguments[0].flatten())
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("unet", lambda block: setattr(block, "is_res", False)),
+        ("unet", lambda block: block.ff.net.append(torch.nn.Tanh())),
+        ("sdxl", lambda block: setattr(block.transformer_blocks[1], "is_res", False)),
+        ("qwen", lambda block: block.img_mlp.net.append(torch.nn.Tanh())),
+        ("wan_t2v", lambda block: setattr(block, "norm2", blocks.quantized(type(block.norm2)(256)))),
+    ],
+)
+def test_a_module_that_is_changed_but_keeps_its_class(name, change):
+    block, arguments, plain = fused_block(name)
+    change(block)
+    result = blocks.call(block, arguments)[0]
+    assert models.relative_error(result, plain) > 0.01
+    assert models.relative_error(result, blocks.call_stock(block, arguments)) < 2e-3
+
+
+def test_patches_that_were_taken_out_before_fusing_leave_no_trace():
+    block = blocks.build("unet")
+    for _ in range(2):
+        for module in block.modules():
+            module.forward = module.forward
+        fused.apply(block)
+        assert blocks.call(block, blocks.examples(block)[0])[1]
+
+
+def test_autocast():
+    block, arguments, _ = fused_block("unet")
+    with torch.autocast(blocks.DEVICE.type, torch.bfloat16):
+        assert not blocks.call(block, arguments)[1]
+
+
+def test_an_option_that_only_long_sequences_read_is_honoured(edited_host):
+    line = "        if self.modulation:\n"
+    block = edited_host(line, f'        if x.shape[1] > 16 and transformer_options.get("flip"): x = -x\n{line}')
+    assert fused.apply(block) == ["Fused: Flux single blocks (1)."]
+    x, vec, *_ = blocks.examples(block)[0]
+    arguments = x.repeat(1, 2, 1), vec, None
+    assert_steps_aside(block, arguments, blocks.call(block, arguments)[0], transformer_options={"flip": True})
+
+
+@pytest.mark.parametrize("name", ["flux_double", "flux_single"])
+@pytest.mark.parametrize(("limit", "stays_fused"), [(16, True), (15, False)])
+def test_chunking_matters_only_past_the_hosts_limit(monkeypatch, name, limit, stays_fused):
+    monkeypatch.setattr(layers, "CHUNK_TOKENS", limit, raising=False)
+    block, arguments, _ = fused_block(name)
+    assert bool(blocks.call(block, arguments, transformer_options={"chunk_tokens": True})[1]) == stays_fused
+
+
+def test_a_kernels_first_use_does_not_pass_for_the_hosts_clamp(edited_host, monkeypatch):
+    original, first = steps.qk_rope, iter([True])
+
+    def checks_itself_once(q, *args):
+        if next(first, False):
+            for _ in range(4):
+                q.clamp(max=1)
+        original(q, *args)
+
+    monkeypatch.setattr(steps, "qk_rope", checks_itself_once)
+    assert "clamps" in fused.apply(edited_host("self.mlp_act(mlp)", "self.mlp_act(mlp).clamp(max=1000)"))[-1]
+
+
+def test_blocks_that_comfyui_has_loaded_are_still_tested_only_once():
+    model = torch.nn.ModuleList(blocks.build("flux_single") for _ in range(2))
+    for name, module in model.named_modules():
+        module.seed_key = name  # left behind by dynamic VRAM
+    assert fused.apply(model) == ["Fused: Flux single blocks (2)."]
+    assert type(model[0]) is type(model[1])

@@ -6,6 +6,7 @@ A family is one file that exports `FUSIONS`, and a line in `_FAMILIES`. See docs
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from ..layer import QLinear
 from . import feed_forward, shared_input
 from .block import Plan, fused_class
 from .fusion import Fusion
-from .guard import is_linear, stock_class
+from .guard import PLAIN_VALUES, attributes, is_linear, is_patched, stock_class
 
 # Our file for each of the host's. Ours is imported only when a model uses theirs, so a host may lack any of them.
 _FAMILIES = {
@@ -38,13 +39,30 @@ class _Outcome(NamedTuple):
     refusal: str = ""  # why a family's own fusion was not used
 
 
+def _value(value: Any, depth: int = 6) -> Any:
+    """Equal only for attributes that make a forward do the same: an activation may well be a function."""
+    if isinstance(value, PLAIN_VALUES):
+        return value
+    if depth and isinstance(value, tuple | list | dict):
+        return tuple(_value(item, depth - 1) for item in (value.items() if isinstance(value, dict) else value))
+    return id(value.__func__ if inspect.ismethod(value) else value)
+
+
 def _kind(module: Any) -> tuple[Any, ...]:
     """Equal for modules that differ only in the values of their weights."""
     if is_linear(module):
         return type(module), module.in_features, module.out_features
-    settings = tuple(item for item in vars(module).items() if isinstance(item[1], bool | int | float | str))
+    settings = _value(attributes(module))
     shapes = tuple((name, weight.shape) for name, weight in module._parameters.items() if weight is not None)
     return type(module), settings, shapes, tuple((name, _kind(child)) for name, child in module.named_children())
+
+
+def _give_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    # A patch that ComfyUI has taken out leaves the old class's forward bound to the module, where it would hide ours.
+    forward = vars(module).get("forward")
+    if inspect.ismethod(forward) and forward.__self__ is module and not is_patched(module, "forward"):
+        del module.forward
+    module.__class__ = cls
 
 
 def family_fusion(module: nn.Module) -> Fusion | None:
@@ -98,7 +116,7 @@ def apply(root: nn.Module) -> list[str]:
         outcome = outcomes[kind]
         if outcome.cls is None:
             return [*inside, outcome]
-        module.__class__ = outcome.cls
+        _give_class(module, outcome.cls)
         return [*inside, outcome] if outcome.title == _SHARING else [outcome]
 
     found = visit(root)
@@ -112,5 +130,5 @@ def remove(root: nn.Module) -> None:
     """Give every module its stock class back."""
     for module in root.modules():
         if (stock := stock_class(module)) is not type(module):
-            module.__class__ = stock
+            _give_class(module, stock)
             vars(module).pop("w8a8_pairs", None)

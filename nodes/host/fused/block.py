@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ....kernels.device import is_capturing
 from ....ops.selfcheck import log, warn_once
-from .check import check
+from .check import check, keys_in_source
 from .fusion import Fusion, StepAside, require
 from .guard import Guard, stock_class
 
@@ -49,10 +49,14 @@ class Plan:
         self._taken = ours if fusion.stock else self._positions[: len(ours)]
         self._tried: dict[tuple[torch.device, torch.dtype], str | None] = {}
         self._unread: dict[str, frozenset[Any]] = {}
+        self._keys = keys_in_source(self.guard.functions if "transformer_options" in self._taken else [])
         self.fault = self.guard.foreign_code() or self._try(block, torch.device("cpu"), torch.float32)
 
     def _try(self, block: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
-        verdict = check(self.fusion, block, lambda b, *a, **k: self.fusion.forward(b, *self._bind(a, k)), device, dtype)
+        def forward(stand_in: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return self.fusion.forward(stand_in, *self._bind(args, kwargs))
+
+        verdict = check(self.fusion, block, forward, self._keys, device, dtype)
         for table, keys in verdict.unread.items():
             self._unread[table] = keys | self._unread.get(table, frozenset())
         self._tried[device, dtype] = verdict.fault
@@ -83,7 +87,7 @@ class Plan:
             x = values[0]
             require(type(x) is Tensor and x.numel(), "their input is empty or not a plain tensor")
             require(not (comfy.model_management.in_training or x.requires_grad), "the model is being trained")
-            require(not torch.is_autocast_enabled(), "autocast is on")
+            require(not (torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")), "autocast is on")
             if reason := self.guard.obstacle(block):
                 raise StepAside(reason)
             if (x.device, x.dtype) not in self._tried and not is_capturing(x.device):

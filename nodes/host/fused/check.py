@@ -7,8 +7,10 @@ called twice.
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import comfy.ldm.modules.attention
@@ -19,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ....ops.selfcheck import log
 from .fusion import Fusion, Samples, StepAside
-from .guard import is_linear, stock_class
+from .guard import attributes, is_linear, stock_class, syntax
 
 EXACT = 3e-5  # float32 on the CPU; the two GELUs are 2e-4 apart
 ROUNDED = 0.05  # a GPU or 16 bits, where the stock block rounds after every step
@@ -50,19 +52,13 @@ class _LowRankLinear(nn.Module):
         return (x.to(wide) @ self.weight.to(wide).T @ self.up.to(wide).T + self.offset).to(x.dtype)
 
 
-def _is_loader_state(name: str) -> bool:
-    return name == "_v" or name.startswith(("_v_", "_pin", "_prefetch")) or name.endswith("_function")
-
-
 def stand_in(module: nn.Module, samples: Samples) -> nn.Module:
     """A copy with stock classes and new weights, and without hooks or ties to ComfyUI's memory manager."""
     if is_linear(module):
         return _LowRankLinear(module, samples)
     copy = object.__new__(stock_class(module))
     nn.Module.__init__(copy)
-    for name, value in vars(module).items():
-        if not inspect.ismethod(value) and name != "forward" and not _is_loader_state(name):
-            vars(copy).setdefault(name, value)
+    vars(copy).update({name: value for name, value in attributes(module).items() if not inspect.ismethod(value)})
     copy.training = False
     for name, weight in module._parameters.items():
         fresh = None if weight is None else nn.Parameter(samples.normal(*weight.shape) * 0.3 + 0.8, False)
@@ -70,6 +66,19 @@ def stand_in(module: nn.Module, samples: Samples) -> nn.Module:
     copy._buffers.update({name: b if b is None else b.to(samples.device) for name, b in module._buffers.items()})
     copy._modules.update({name: m if m is None else stand_in(m, samples) for name, m in module._modules.items()})
     return copy
+
+
+def keys_in_source(functions: list[Any]) -> frozenset[str]:
+    """The names that the code looks up in any dict, also on paths that no example takes, such as for long sequences."""
+    keys: list[Any] = []
+    for node in (node for function in functions for node in syntax(function)):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            keys.append(node.slice)
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):
+            keys.append(node.left)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("get", "pop"):
+            keys += node.args[:1]
+    return frozenset(key.value for key in keys if isinstance(key, ast.Constant) and isinstance(key.value, str))
 
 
 class _Watched(dict[Any, Any]):
@@ -151,15 +160,26 @@ def _difference(stock: _Trace, fused: _Trace, tolerance: float) -> str | None:
 
 
 @torch.no_grad()
-def check(fusion: Fusion, module: nn.Module, forward: Any, device: torch.device, dtype: torch.dtype) -> Verdict:
-    """Compare `forward(block, *arguments)` with the stock forward of `module`, which is only read."""
-    stock, fused = _Trace(), _Trace()
+def check(
+    fusion: Fusion, module: nn.Module, forward: Any, keys: frozenset[str], device: torch.device, dtype: torch.dtype
+) -> Verdict:
+    """Compare `forward(block, *arguments)` with the stock forward of `module`, which is only read.
+
+    `keys` are options and patches that the stock forward may look for, besides those that it is seen to.
+    """
+
+    def traced(call: Callable[..., Any]) -> _Trace:
+        trace = _Trace()
+        for arguments in fusion.examples(block, Samples(device, dtype)):
+            trace.run(call, arguments, with_options)
+        return trace
+
     try:
         block = stand_in(module, Samples(device, dtype))
         with_options = "transformer_options" in inspect.signature(block.forward).parameters
-        for trace, call in ((stock, block.forward), (fused, lambda *args, **kwargs: forward(block, *args, **kwargs))):
-            for arguments in fusion.examples(block, Samples(device, dtype)):
-                trace.run(call, arguments, with_options)
+        stock, fused = traced(block.forward), traced(partial(forward, block))
+        if stock.clamps:  # a kernel checks itself on first use, with clamps that are no part of the block
+            fused = traced(partial(forward, block))
         fault = _difference(stock, fused, EXACT if (device.type, dtype) == ("cpu", torch.float32) else ROUNDED)
     except (torch.OutOfMemoryError, comfy.model_management.InterruptProcessingException):
         raise  # neither says anything about the block
@@ -170,6 +190,8 @@ def check(fusion: Fusion, module: nn.Module, forward: Any, device: torch.device,
         fault = f"the test raised {type(error).__name__}: {str(error)[:120]}"
     if fault is not None:
         return Verdict(f"ComfyUI's version differs from ours: {fault}", {})
-    unread = {name: frozenset(stock.tables[name].asked - fused.tables[name].asked) for name in PATCH_TABLES}
-    unread[""] = frozenset(stock.options.asked - fused.options.asked - fused.options.keys())
-    return Verdict(None, {table: keys for table, keys in unread.items() if keys})
+    if not with_options:
+        return Verdict(None, {})
+    unread = {name: (keys | stock.tables[name].asked) - fused.tables[name].asked for name in PATCH_TABLES}
+    unread[""] = (keys | stock.options.asked) - fused.options.asked - frozenset(fused.options)
+    return Verdict(None, {table: names for table, names in unread.items() if names})

@@ -17,6 +17,12 @@ from .steps import modulated, project
 _RANGES = "they modulate ranges of tokens"
 
 
+def _require_whole(x: Tensor, options: Any) -> None:
+    """Newer hosts save memory by taking a sequence in chunks, when the model asks for that and it is long enough."""
+    asked = [options.get(key) for key in ("chunk_tokens", "chunked_attention_override")]
+    require(not any(asked) or x.shape[1] <= getattr(layers, "CHUNK_TOKENS", 0), "they take long sequences in chunks")
+
+
 def _vector(vec: Tensor, x: Tensor) -> Feed:
     steps.require_per_item(x, vec[:, None] if vec.dim() == 2 else vec)
     return Feed(vec, "silu")
@@ -63,6 +69,7 @@ def double(
 ) -> tuple[Tensor, Tensor]:
     require(modulation_dims_img is None and modulation_dims_txt is None, _RANGES)
     steps.require_tokens(img, txt)
+    _require_whole(img, transformer_options)
     batch, text, width = txt.shape
     tokens, heads = text + img.shape[1], block.num_heads
     table = None if pe is None else steps.rotation_table(pe, img, tokens, width // heads)
@@ -92,6 +99,7 @@ def single(
 ) -> Tensor:
     require(modulation_dims is None, _RANGES)
     steps.require_tokens(x)
+    _require_whole(x, transformer_options)
     _, tokens, width = x.shape
     table = None if pe is None else steps.rotation_table(pe, x, tokens, width // block.num_heads)
     own = block.modulation

@@ -8,8 +8,6 @@ patches, and to pairs of layers that were seen to get the same values on the mod
 from __future__ import annotations
 
 import ast
-import inspect
-import textwrap
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -22,7 +20,7 @@ from ....ops.feed import Feed
 from ..layer import QLinear
 from .block import subclass
 from .check import PATCH_TABLES
-from .guard import Guard, stock_class
+from .guard import Guard, stock_class, syntax
 
 
 def siblings(module: nn.Module) -> tuple[str, ...]:
@@ -40,10 +38,7 @@ def _writes_in_place(node: ast.AST) -> bool:
 
 
 def _leaves_input_alone(cls: type[nn.Module], names: tuple[str, ...]) -> bool:
-    try:
-        nodes: list[Any] = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls.forward)))))
-    except (OSError, TypeError, SyntaxError):
-        return False
+    nodes = syntax(cls.forward)
     uses = [node.lineno for node in nodes if isinstance(node, ast.Attribute) and node.attr in names]
     return len(uses) > 1 and not any(_writes_in_place(node) and node.lineno < max(uses) for node in nodes)
 
