@@ -59,6 +59,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     patches: dict[str, Any]
     _hidden: SortedPatches | None = None
+    _hooking = False
 
     @property
     def applied(self) -> AppliedPatches:
@@ -167,9 +168,15 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
         result: dict[str, list[Any]] = super().get_key_patches(*args, **kwargs)
-        for key, stack in result.items():
-            if (layer := layer_at(self.model, key)) is not None:
-                stack[0] = wrap(self.applied.stored_weight(key, layer), layer.dtype, layer.tag), layer.convert_weight
+        for key, stack in list(result.items()):
+            if (layer := layer_at(self.model, key)) is None:
+                continue
+            weight = self.applied.stored_weight(key, layer)
+            if not self._hooking:  # a model merge keeps the result, which would hold VRAM after this model is unloaded
+                weight = weight.to(self.offload_device)
+            stack[0] = wrap(weight, layer.dtype, layer.tag), layer.convert_weight
+            for field in layer.weight.state_dict(key).keys() - {key}:  # scales are no weights to merge
+                result.pop(field, None)
         return result
 
     # Pinned host memory. ComfyUI pins only the codes of a wrapped weight.
@@ -204,11 +211,15 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         return sort_patches(self.model, super().get_combined_hook_patches(hooks)).host
 
     def patch_hooks(self, hooks: Any) -> None:
-        super().patch_hooks(hooks)
-        self.applied.clear_hooks(self)
-        combined = super().get_combined_hook_patches(hooks)
-        if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
-            self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
+        self._hooking = True
+        try:
+            super().patch_hooks(hooks)
+            self.applied.clear_hooks(self)
+            combined = super().get_combined_hook_patches(hooks)
+            if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
+                self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
+        finally:
+            self._hooking = False
 
     def patch_hook_weight_to_device(
         self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any

@@ -204,6 +204,16 @@ def test_a_node_that_patches_weights_itself_does_not_double_a_lora():
     assert torch.equal(response(styled), expected)
 
 
+def test_a_model_merge_gets_only_weights_and_none_on_the_load_device():
+    patched = patch(flux(), scheme="int4_weight")
+    response(patched)
+    second = patched.clone()
+    second.offload_device = torch.device("meta")  # differs from the load device on a CPU too
+    offered = second.get_key_patches("diffusion_model.")
+    assert offered.keys() == flux().get_key_patches("diffusion_model.").keys()
+    assert all(offered[f"{name}.weight"][0][0].is_meta for name in layers(patched))
+
+
 def test_baking_gives_the_same_weight_loaded_or_not():
     patched = patch(flux())
     stored = patched.get_model_object(QKV).quant.codes.clone()
