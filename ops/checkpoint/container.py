@@ -186,4 +186,7 @@ def _index_pickle(path: Path) -> TensorFile:
         content = inner if isinstance(inner, Mapping) else content
     tensors = content.items() if isinstance(content, Mapping) else ()
     entries = {str(name): Entry.of(value.detach()) for name, value in tensors if isinstance(value, torch.Tensor)}
+    for name, entry in entries.items():
+        if entry.dtype not in DTYPES.values():
+            raise CheckpointError(path, f"tensor {name} has the unknown type {entry.dtype}")
     return TensorFile(path, entries, {}, pickled=True)

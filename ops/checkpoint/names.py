@@ -31,7 +31,15 @@ def network_prefix(names: Collection[str]) -> str:
     if counts[best] >= _ENOUGH_KEYS:
         return best
     wrappers = _WRAPPER.match(shared_prefixes(names)[-1])
-    return wrappers.group() if wrappers else ""
+    if wrappers and wrappers.group():
+        return wrappers.group()
+    # ComfyUI's last resort, which Hunyuan3D's all-in-one files need. Some writers put it before scales alone.
+    weights = sum(name.startswith("model.") and name.endswith(".weight") for name in names)
+    return "model." if weights >= _ENOUGH_KEYS else ""
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPER.sub("", name.removeprefix("net."), count=1)
 
 
 def stock_finds(prefix: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, LayerConfig, config
 from .container import CheckpointError, Entry, TensorFile, parse_json_object
 from .contents import Checkpoint, LayerError, Stock, layer_name
 from .layouts import FP8_FORMATS, INT8_FORMATS, NATIVE_FP8, PART_KEYS, SCALE_KEYS, TURBO_KEYS, read_scale, recognise
-from .names import is_adapter, is_turbo_branch, network_prefix
+from .names import is_adapter, is_turbo_branch, network_prefix, without_wrappers
 from .own import FIELD_KEYS, OWN_FORMAT, recognise_own
 
 # What ComfyUI reads and this pack does not. The loader asks the running ComfyUI instead.
@@ -21,7 +22,10 @@ COMFY_FORMATS = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "w3a8_int8"
 _MARKERS = ("scaled_fp8", "scaled_int8")
 _FSDP_WRAPPER = "._checkpoint_wrapped_module."
 _WAN_PATCH = (1, 2, 2)
-_SCALED_FP8_PEAK = 224  # A scale takes the largest code to 448. No trained weight is anywhere near it.
+_SCALED_FP8_PEAK = 224  # A scale takes the largest code to 448. No diffusion model's weight is near it.
+_FP8_SAMPLES = 4
+# Tensors of other quantizers that change what a layer's codes mean.
+_UNREAD_PART = re.compile(r"(?!input|output).*(zero|offset|smooth|pre_quant_scale|weight_scale_2|svd_)")
 
 
 def read_checkpoint(file: TensorFile, host_formats: Collection[str] = COMFY_FORMATS) -> Checkpoint:
@@ -44,29 +48,56 @@ class _Reader:
         markers = [key for key in self.tensors if key.rpartition(".")[2] in _MARKERS]
         self.markers = {key[: key.rfind(".") + 1]: self.tensors.pop(key) for key in markers}
         self.owners = {key.rpartition(".")[0] for key in self.tensors if key.endswith((".weight", ".int8_weight"))}
+        claimed = {spelling for name in self.owners for spelling in self._spellings(name)}
+        self.unclaimed = {without_wrappers(name): name for name in self.header if name not in claimed}
+        self.unknown_in_header = sorted(self.header.keys() - set(map(self._listed_as, self.owners)) - claimed)
 
     def read(self) -> Checkpoint:
         result = self.result
         try:
             for name in sorted(self.owners):
                 self._read_layer(name)
-            for key in self.tensors:
+            for key, entry in self.tensors.items():
                 name, _, word = key.rpartition(".")
                 if word in (*SCALE_KEYS, CONFIG_KEY) and name not in self.owners:
                     raise LayerError(f"it has a {word} but its weight is missing")
-            if any(layer.fields["codes"].dtype in NATIVE_FP8 for layer in result.layers.values()):
-                for key, entry in result.matrices().items():
-                    name = layer_name(key)
-                    if (
-                        entry.dtype in NATIVE_FP8
-                        and entry.numel
-                        and entry.read().half().abs().max() >= _SCALED_FP8_PEAK
-                    ):
-                        raise LayerError("its weight is scaled FP8 but its scale is missing, so it cannot be decoded")
+                if f"{name}.weight" in result.layers and _UNREAD_PART.match(word) and entry.read().float().any():
+                    raise LayerError(f"it has a {word}, so its codes are in a layout that this pack cannot decode")
         except LayerError as error:
             raise CheckpointError(result.path, str(error), name) from error
+        if key := self._fp8_without_its_scale():
+            cause = "its weight is scaled FP8 but its scale is missing, so it cannot be decoded"
+            raise CheckpointError(result.path, cause, layer_name(key))
         self._mend_turbodiffusion()
         return result
+
+    def _fp8_without_its_scale(self) -> str:
+        """The key of a weight that passes for a plain cast but holds codes. Text encoders do have such large values."""
+        plain = {
+            key: entry
+            for key, entry in self.result.matrices().items()
+            if entry.dtype in NATIVE_FP8 and entry.numel and key.startswith(self.prefix)
+        }
+
+        def holds_codes(key: str) -> bool:
+            return bool(plain[key].read().half().abs().max() >= _SCALED_FP8_PEAK)
+
+        layers = (layer for key, layer in self.result.layers.items() if key.startswith(self.prefix))
+        if any(layer.fields["codes"].dtype in NATIVE_FP8 for layer in layers):
+            return next(filter(holds_codes, plain), "")
+        # With no scale anywhere, a few of the largest weights tell, and the rest of the file stays unread.
+        samples = sorted(plain, key=lambda key: -plain[key].numel)[:_FP8_SAMPLES]
+        return samples[0] if samples and all(map(holds_codes, samples)) else ""
+
+    def _spellings(self, name: str) -> tuple[str, ...]:
+        """The names that the header may list a layer under. ComfyUI knows the first two."""
+        return name, name.removeprefix(self.prefix), f"model.diffusion_model.{name}"
+
+    def _listed_as(self, name: str) -> str:
+        listed = next((spelling for spelling in self._spellings(name) if spelling in self.header), None)
+        if listed is None and name.startswith(self.prefix):
+            listed = self.unclaimed.get(without_wrappers(name))
+        return listed or name
 
     def _find(self, name: str, words: Collection[str]) -> dict[str, str]:
         """The keys of the layer's parts. Some writers add or drop a leading `model.` on scales and configs."""
@@ -81,8 +112,7 @@ class _Reader:
         turbo = key not in self.tensors
         keys = self._find(name, (*(TURBO_KEYS if turbo else ("weight",)), *PART_KEYS, CONFIG_KEY))
         moved = any(not part.startswith(f"{name}.") for part in keys.values())
-        spellings = name, name.removeprefix(self.prefix), f"model.diffusion_model.{name}"
-        listed = next((spelling for spelling in spellings if spelling in self.header), name)
+        listed = self._listed_as(name)
         config = read_config(self.tensors.pop(keys.pop(CONFIG_KEY, ""), None), self.header.get(listed))
         marker = next((entry for prefix, entry in self.markers.items() if name.startswith(prefix)), None)
         if config is None and marker is not None and "scale_weight" in keys:
@@ -97,8 +127,13 @@ class _Reader:
         elif not turbo and _is_float(weight, keys, config):
             self._read_float(keys, marker is not None or (config is not None and bool(config.format)))
         else:
+            if config is None and weight.dtype == torch.int8 and self.unknown_in_header:
+                raise LayerError(
+                    f"it has no config, and {HEADER_KEY} lists layers under names that the file does not have, such "
+                    f"as {self.unknown_in_header[0][:200]}. There is no telling whether it is rotated"
+                )
             layer = recognise(self._take(keys), config, marker is not None)
-            if layer.stock == Stock.OPENS and (moved or listed not in spellings[:2]):
+            if layer.stock == Stock.OPENS and (moved or listed not in self._spellings(name)[:2]):
                 layer = replace(layer, stock=Stock.MISREADS)
             if isinstance(self.header.get(listed), str):
                 layer = replace(layer, stock=Stock.REFUSES)
