@@ -1,8 +1,8 @@
 """Quantize a model file, or rewrite another tool's INT8 file in ComfyUI's layout.
 
 Works a layer at a time, and DST appears only once it is whole. Dense INT8 opens in stock
-ComfyUI; sparse, block and low-bit files need W8A8Loader. A SRC that is already quantized
-keeps its codes and its float layers, unless --requantize is given.
+ComfyUI; sparse, block and low-bit files need W8A8Loader. A SRC that is already INT8 or
+scaled FP8 keeps its codes and its float layers, unless --requantize is given.
 
 examples:
   w8a8 convert flux1-dev.safetensors flux1-dev-int8.safetensors

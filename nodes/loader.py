@@ -20,15 +20,16 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
             node_id="W8A8Loader",
             display_name="W8A8 Load Diffusion Model",
             category=CATEGORY,
-            description="Loads a diffusion model in INT8. A float file is quantized a layer at a time, so it needs "
-            "half the RAM. INT8 and FP8 files from other tools are recognised and opened as they are.",
+            description="Loads a diffusion model in INT8. A bf16, fp16 or unscaled FP8 file is quantized a layer at a "
+            "time, to save RAM. INT8 and scaled FP8 files of any tool open as they are, unless requantize is on.",
             search_aliases=["int8", "quantize", "unet loader"],
             has_intermediate_output=True,
             inputs=[
                 io.Combo.Input(
                     "unet_name",
                     options=folder_paths.get_filename_list(_FOLDER),
-                    tooltip="A file in models/diffusion_models: float, FP8 or INT8.",
+                    tooltip="A file in models/diffusion_models: float, FP8 or INT8. A scaled FP8 file stays FP8 unless "
+                    "requantize is on.",
                 ),
                 *option_inputs(),
                 # Saved workflows store values by position: a shared option that is added later must come after this.
@@ -36,9 +37,8 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
                     "requantize",
                     default=False,
                     optional=True,
-                    advanced=True,
                     tooltip="Off: a file that is already INT8 or scaled FP8 is opened as it is. On: it is decoded and "
-                    "quantized as the options say, which rounds twice. Use it for an FP8 file on a card without FP8.",
+                    "quantized as the options say, which rounds twice. Turn it on to run a scaled FP8 file in INT8.",
                 ),
             ],
             outputs=[io.Model.Output(tooltip="The quantized model."), report_socket()],

@@ -31,7 +31,7 @@ from .twin import clone_onto, copy_tree
 
 def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
     """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
-    network = _open(Path(path))
+    network = _open(Path(path), requantize)
     patcher, keys, decoded = build(network)
     layers = linears(patcher.model)
     report = Report(warnings=list(network.warnings))
@@ -63,9 +63,9 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
     return adopt(patcher, options, report), report
 
 
-def _open(path: Path) -> Checkpoint:
+def _open(path: Path, requantize: bool) -> Checkpoint:
     file = open_tensor_file(path)
-    if _worth_mapping(file):
+    if _worth_mapping(file, requantize):
         try:
             file = file.mapped_as(comfy.utils.load_torch_file(str(path)))
         except Exception as error:  # safetensors has an exception type of its own
@@ -75,15 +75,15 @@ def _open(path: Path) -> Checkpoint:
     return find_network(checkpoint)
 
 
-def _worth_mapping(file: TensorFile) -> bool:
+def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
     """Whether the model would keep tensors of ComfyUI's mapping, which the system can drop and read again.
 
     Otherwise a mapping only costs: Windows charges the whole file against the page file.
     """
     if file.pickled or file.path.suffix.lower() not in (".safetensors", ".sft"):
         return False
-    has_codes = any(entry.dtype.itemsize == 1 for entry in file.entries.values())
-    return bool(comfy.memory_management.aimdo_enabled or (has_codes and not comfy.utils.DISABLE_MMAP))
+    keeps_any = not requantize and any(entry.dtype.itemsize == 1 for entry in file.entries.values())
+    return bool(comfy.memory_management.aimdo_enabled or (keeps_any and not comfy.utils.DISABLE_MMAP))
 
 
 def _plan(
@@ -116,8 +116,7 @@ def _plan(
             source = network.layers.get(key) or network.tensors[key]
             jobs.append((plan if info.obstacle else settle(network, source, plan, options, requantize), source))
     if not requantize:
-        kept = (source for plan, source in jobs if isinstance(source, StoredLayer) and plan.format)
-        explain_kept(kept, options, "Turning on requantize", report)
+        explain_kept((plan for plan, _ in jobs), options, "Turning on requantize", report)
     return jobs
 
 

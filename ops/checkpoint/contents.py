@@ -51,11 +51,12 @@ class StoredLayer:
     def load(self) -> QuantWeight:
         return QuantWeight(self.format, **{name: entry.keep() for name, entry in self.fields.items()})
 
-    def decoded(self) -> Entry:
-        """The float32 [N, K] weight."""
+    def decoded(self, device: torch.device | str = "cpu") -> Entry:
+        """The float32 [N, K] weight. The codes are read and not mapped, so that they leave no pages behind."""
 
         def read() -> torch.Tensor:
-            return dequantize(QuantWeight(self.format, **{name: entry.read() for name, entry in self.fields.items()}))
+            fields = {name: entry.read().to(device) for name, entry in self.fields.items()}
+            return dequantize(QuantWeight(self.format, **fields))
 
         return Entry(torch.float32, self.shape, read)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -39,7 +40,9 @@ def convert_file(
     prefix = network_prefix(checkpoint.names)
     plans, report = _plan(checkpoint.under(prefix), options, requantize)
     if not checkpoint.layers and not any(plan.format for plan in plans.values()):
-        raise CheckpointError(source, f"it has no layer to quantize, so nothing was written.\n{report}")
+        reasons = Counter(plan.reason for plan in plans.values())
+        lines = [*report.warnings, *(f"{count:>5} {reason}" for reason, count in reasons.items()), *report.notes]
+        raise CheckpointError(source, "\n".join(["it has no layer to quantize, so nothing was written.", *lines]))
 
     def make(origin: Source, plan: LayerPlan) -> QuantWeight:
         weight = quantized_weight(checkpoint, origin, plan, options, requantize, device or torch.device("cpu"), report)
@@ -98,9 +101,10 @@ def _plan(network: Checkpoint, options: Options, requantize: bool) -> tuple[dict
     ]
     plans, warnings = plan_layers(infos, options)
     report = Report(warnings=network.warnings + warnings)
-    if not requantize:
-        explain_kept(network.layers.values(), options, "--requantize", report)
-    if network.foreign:
-        report.notes.append(f"{len(network.foreign)} layers in formats of ComfyUI's own were copied.")
     pairs = zip(sources.items(), plans, strict=True)
-    return {key: settle(network, source, plan, options, requantize) for (key, source), plan in pairs}, report
+    settled = {key: settle(network, source, plan, options, requantize) for (key, source), plan in pairs}
+    if not requantize:
+        explain_kept(settled.values(), options, "--requantize", report)
+    if network.foreign:
+        report.notes.append(f"{len(network.foreign)} layers in formats of ComfyUI's own stay as they are.")
+    return settled, report

@@ -13,7 +13,7 @@ from ..convert import quantize_layer
 from ..options import Options
 from ..policy import LayerPlan
 from ..report import Report
-from ..schemes import SCHEMES, dequantize
+from ..schemes import SCHEMES
 from ..schemes.block import TILED
 from ..schemes.fp8 import FP8_SCHEMES
 from ..weights import QuantWeight
@@ -21,6 +21,8 @@ from .container import CheckpointError, Entry
 from .contents import Checkpoint, StoredLayer
 
 Source = Entry | StoredLayer
+_AS_STORED = "as stored"
+_CONVERSION_OPTIONS = ("exclude", "overrides", "min_features", "group_size", "calibration")
 
 # glibc keeps the holes that each layer's temporaries leave between the results, which can double a load's memory.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -34,14 +36,17 @@ def settle(checkpoint: Checkpoint, source: Source, plan: LayerPlan, options: Opt
     """The plan with the format that the layer will really have. Unless asked to, no option changes a quantized file."""
     if not isinstance(source, StoredLayer):
         as_chosen = checkpoint.quantized and not requantize and plan.format is not None
-        return replace(plan, format=None, reason="as stored") if as_chosen else plan
+        return replace(plan, format=None, reason=_AS_STORED) if as_chosen else plan
     if not keeps_codes(source, plan, requantize):
         return replace(plan, reason="; ".join(filter(None, (plan.reason, f"decoded from {source.layout}"))))
     fmt = source.format
     if options.scheme == TILED and fmt.scheme == "int8_block128":  # the same weights; only activations differ
         fmt = replace(fmt, scheme=TILED)
     runs = options.backend in SCHEMES[fmt.scheme].backends and (fmt.sparse or options.backend != "sparse")
-    return replace(plan, format=fmt, backend=options.backend if runs else "auto", reason=f"as stored, {source.layout}")
+    reason = f"{_AS_STORED}, {source.layout}"
+    if runs or options.backend == "auto":
+        return replace(plan, format=fmt, backend=options.backend, reason=reason)
+    return replace(plan, format=fmt, backend="auto", reason=f"{reason}; not {options.backend}")
 
 
 def quantized_weight(
@@ -59,19 +64,30 @@ def quantized_weight(
         return replace(source.load(), format=plan.format)
     if _trim_heap is not None:
         _trim_heap(0)
-    weight = dequantize(source.load().to(device)) if isinstance(source, StoredLayer) else source.read()
+    weight = (source.decoded(device) if isinstance(source, StoredLayer) else source).read()
     try:
         return quantize_layer(weight, plan, options, device, report).to("cpu")
     except ValueError as error:
         raise CheckpointError(checkpoint.path, str(error)) from error
 
 
-def explain_kept(layers: Iterable[StoredLayer], options: Options, switch: str, report: Report) -> None:
-    """Say that the options did not apply to the stored layers, and that `switch` would make them."""
-    schemes = [layer.format.scheme for layer in layers]
-    other = sum(scheme != options.scheme for scheme in schemes)
-    asked = (other and options.scheme not in (Options().scheme, TILED)) or options.backend == "sparse"
-    if schemes and (asked or options.exclude or options.overrides or options.calibration):
-        report.warn(f"{len(schemes)} layers are already quantized and stay so. {switch} applies the options to them.")
-    elif other and (fp8 := sum(scheme in FP8_SCHEMES for scheme in schemes)):
-        report.notes.append(f"{fp8} layers stay in the file's FP8. {switch} makes them {options.scheme}.")
+def explain_kept(plans: Iterable[LayerPlan], options: Options, switch: str, report: Report) -> None:
+    """Say which options did not apply to a quantized file's settled plans, and that `switch` would make them."""
+    default = Options()
+    as_stored = [plan for plan in plans if plan.reason.startswith(_AS_STORED)]
+    schemes = [plan.format.scheme for plan in as_stored if plan.format]
+    other = [scheme for scheme in schemes if scheme != options.scheme]
+    asked = (other and options.scheme != default.scheme) or options.backend == "sparse"
+    asked = asked or any(getattr(options, name) != getattr(default, name) for name in _CONVERSION_OPTIONS)
+    if as_stored and asked:
+        report.warn(f"This file is already quantized and stays as it is. {switch} applies the options to it.")
+    elif fp8 := sum(scheme in FP8_SCHEMES for scheme in other):
+        report.warn(
+            f"{fp8} layers stay in the file's FP8 and are not INT8. {switch} makes them {options.scheme}, "
+            "which rounds them again and needs no FP8 hardware."
+        )
+    moved = sorted({plan.format.scheme for plan in as_stored if plan.format and plan.backend != options.backend})
+    if moved and options.backend != "sparse":
+        report.warn(f"backend {options.backend} cannot run the file's {', '.join(moved)} layers; they run as on auto.")
+    if floats := len(as_stored) - len(schemes):
+        report.notes.append(f"{floats} layers that the file holds in float stay so. {switch} quantizes them.")

@@ -105,7 +105,6 @@ def test_layers_that_a_quantized_file_has_in_float_stay_so(flux, folder):
 def test_scaled_fp8_becomes_int8_on_request(flux, folder):
     tensors, expected = in_layout(flux, "fp8 legacy")
     path = folder.write(tensors)
-    assert "requantize makes them int8_convrot" in folder.load(path)[1]
     model, _ = folder.load(path, requantize=True)
     assert {layer.format.scheme for layer in layers(model).values()} == {"int8_convrot"}
     assert relative_error(sample(model), sample(stock(expected))) < 0.02
@@ -248,17 +247,19 @@ def test_progress_and_cancel(flux, folder, monkeypatch):
 
 
 @memory.needs_linux
-def test_peak_memory_is_near_the_size_of_the_result(flux, folder):
+@pytest.mark.parametrize("name", [None, "fp8 legacy"])
+def test_peak_memory_is_near_the_size_of_the_result(name, flux, folder):
     large = models.state_dict("flux", hidden_size=512, num_heads=4, depth=10, depth_single_blocks=20)
     measure = """
 from support import memory
 bootstrap.load_pack()
 bootstrap.use_comfyui(cpu=True)
 from comfyui_w8a8.nodes.host.loading import Options, load_model
-load_model(sys.argv[1], Options())
-(model, _), peak = memory.peak_growth(lambda: load_model(sys.argv[2], Options()))
+load_model(sys.argv[1], Options(), requantize=True)
+(model, _), peak = memory.peak_growth(lambda: load_model(sys.argv[2], Options(), requantize=True))
 print(peak, model.model_size())
 """
-    peak, size = map(int, processes.script(measure, folder.write(flux), folder.write(large)).split()[-2:])
+    paths = [folder.write(in_layout(state, name)[0]) for state in (flux, large)]
+    peak, size = map(int, processes.script(measure, *paths).split()[-2:])
     print(f"peak {peak / 1e6:.0f} MB for a result of {size / 1e6:.0f} MB")
     assert peak <= 1.3 * size
