@@ -18,7 +18,7 @@ from ...ops.checkpoint.saving import Saved, save_model
 from ...ops.weights import LowRank, QuantWeight
 from .layer import QLinear, quantized_layers
 from .lora import side_branch, sort_patches
-from .merging import baked_weight
+from .merging import baked_weight, merge
 from .patcher import source_recipe
 from .progress import Progress
 from .twin import make_pristine
@@ -95,8 +95,14 @@ def _baked(patcher: Any, name: str) -> QuantWeight:
     layer, key = comfy.utils.get_attr(patcher.model, name), f"{name}.weight"
     weight: QuantWeight = layer.quant
     patches = sort_patches(patcher.model, {key: patcher.patches.get(key, ())})
-    if not (weight.format.sparse and patches.side) or patches.merged:
-        return baked_weight(patcher, name) if patches.side or patches.merged else weight
+    if not (patches.side or patches.merged):
+        return weight
+    if weight.format.scheme == "fp8_dynamic" and weight.scale.numel() == 1:
+        # That scheme would round to a scale for each row, which ComfyUI's FP8 layout cannot hold.
+        like = replace(weight, format=replace(weight.format, scheme="fp8_static"))
+        return replace(merge(like, patcher.patches[key], key, patcher.load_device), format=weight.format)
+    if patches.merged or not weight.format.sparse:
+        return baked_weight(patcher, name)
     # Merging would undo the pruning, so plain LoRAs join the layer's low-rank correction.
     branch = side_branch(layer, patches.side[key], weight.codes.device)
     if weight.down is not None and weight.up is not None:
