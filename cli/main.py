@@ -10,6 +10,8 @@ import io
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from ..ops.checkpoint.container import CheckpointError
 from . import convert, doctor, inspect
 
@@ -34,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.choices[args.command].error(str(error))
     except CheckpointError as error:
         print(f"w8a8 {args.command}: {error}", file=sys.stderr)
+        return 1
+    except torch.OutOfMemoryError:
+        print(f"w8a8 {args.command}: the GPU is out of memory; free some, or add --device cpu", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(f"\nw8a8 {args.command}: interrupted", file=sys.stderr)

@@ -117,6 +117,20 @@ def test_failures_say_why_and_write_nothing(w8a8, source, target, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
 
 
+def test_a_pickled_type_that_no_file_can_hold(w8a8, tmp_path, target):
+    torch.save(layouts.network() | {"freqs": torch.zeros(2, dtype=torch.complex128)}, source := tmp_path / "model.pth")
+    assert "tensor freqs has the unknown type" in w8a8("convert", source, target, status=1)
+
+
+def test_a_full_gpu_gets_a_remedy(w8a8, source, target, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("comfyui_w8a8.ops.checkpoint.sources.quantize_layer", full)
+    assert "--device cpu" in w8a8("convert", source, target, status=1)
+    assert list(target.parent.iterdir()) == [source]
+
+
 def test_a_full_disk_leaves_no_file(w8a8, source, target):
     resource = pytest.importorskip("resource", reason="limits the size of files, which Windows cannot")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
