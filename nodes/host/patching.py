@@ -20,6 +20,8 @@ from .progress import Progress, conversion_device, offloaded
 from .sources import describe, float_weight, linears, stored_int8, weight_bytes
 from .twin import clone_onto, copy_tree, make_pristine
 
+_KEPT = "stored codes kept"
+
 
 def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
     """A patcher with the same LoRAs and settings, over a tree whose linear layers are quantized."""
@@ -65,6 +67,7 @@ def _convert(
     dtype = compute_dtype(patcher)
     progress = Progress(len(plans))
     replacements: dict[torch.nn.Module, torch.nn.Module] = {}
+    kept = 0
     for plan in plans:
         progress.step()
         source = layers[plan.name]
@@ -76,6 +79,12 @@ def _convert(
         layer = QLinear(plan.name, weight, source.bias, dtype, plan.backend, options.situ)
         report.add_quantized(layer.runner, layer.quant, weight_bytes(source), patcher.load_device, reason)
         replacements[source] = layer
+        kept += reason == _KEPT
+    if kept and options.calibration is not None:
+        report.warn(
+            f"{kept} layers keep the INT8 codes that they came with, so the calibration and quality_target do not "
+            "apply to them. Start from the float model."
+        )
     return replacements
 
 
@@ -85,7 +94,7 @@ def _weight_for(
     """The layer's quantized weight, and what the report should say about it."""
     stored = stored_int8(source)
     if stored is not None and not _asks_for_new_codes(plan, stored, options):
-        return stored, "stored codes kept"
+        return stored, _KEPT
     weight = quantize_layer(float_weight(source, device), plan, options, device, report)
     return weight, "; ".join(filter(None, (plan.reason, "" if stored is None else "requantized from INT8")))
 

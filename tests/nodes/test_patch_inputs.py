@@ -9,9 +9,11 @@ import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
 
+from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
 from comfyui_w8a8.nodes.host import patching
 from support import models
 from support.patching import flux, kernel_calls, layers, patch, patch_report, replaced, sample
+from support.sampler_nodes import sampler_settings
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 
@@ -61,6 +63,13 @@ def test_native_int8_is_requantized_only_when_asked():
     assert changed == [f"diffusion_model.{QKV}"]
     assert "requantized from INT8" in text
     assert models.relative_error(sample(patched), sample(flux())) < 0.03
+
+
+def test_a_calibration_that_cannot_apply_to_stored_codes_is_reported():
+    model, warning = native_int8("int8_convrot"), "the calibration and quality_target do not apply"
+    stats = W8A8Calibrate.execute(flux(), **sampler_settings("flux")).result[0]
+    assert warning in patch_report(model, calibration=stats, quality_target=50.0)[1]
+    assert warning not in patch_report(model)[1]
 
 
 def scaled_fp8():
