@@ -11,6 +11,40 @@ from torch import Tensor
 from .launch import Launcher
 
 
+@triton.jit
+def _one_token(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    eps: tl.tensor,
+    table_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    D: tl.constexpr,
+    ACROSS_HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    offsets, inside = head * D + column, (head < HEADS) & (column < D)
+    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
+    if table_ptr is not None:
+        entry = tl.arange(0, 2 * COLUMNS)
+        entries = tl.load(table_ptr + entry, entry < 2 * D, 0.0)
+
+    # The weight is loaded in x's shape either way; as one row it would get another register layout.
+    weight = tl.load(weight_ptr + (offsets if ACROSS_HEADS else tl.broadcast_to(column, x.shape)), inside, 0.0)
+    if ACROSS_HEADS:
+        x *= tl.rsqrt(tl.sum(tl.sum(x * x, 1), 0) / (HEADS * D) + eps)
+    else:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
+    x *= weight.to(tl.float32)
+
+    if table_ptr is not None:
+        on_even, on_odd = tl.split(tl.reshape(entries.to(tl.float32), (1, COLUMNS // 2, 2, 2)))
+        even, odd = tl.split(tl.reshape(x, (ROWS, COLUMNS // 2, 1, 2)))
+        x = tl.reshape(on_even * even + on_odd * odd, (ROWS, COLUMNS))
+    tl.store(x_ptr + offsets, x.to(x_ptr.dtype.element_ty), inside)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _qk_rope_kernel(
     q_ptr: tl.tensor,
@@ -37,32 +71,16 @@ def _qk_rope_kernel(
     # One program takes all heads of one token of q or of k, so that its rotations are read once for all of them.
     position = tl.program_id(0) // 2 if K_HEADS else tl.program_id(0)
     item, token = (position // tokens).to(tl.int64), (position % tokens).to(tl.int64)
-    x_ptr, weight_ptr = q_ptr + item * q_item_stride + token * q_token_stride, q_weight_ptr
-    eps, heads = q_eps, tl.full((), Q_HEADS, tl.int32)
+    if table_ptr is not None:
+        table_ptr += item * table_item_stride + token * table_token_stride
+    # Two calls, because Triton 3.6 cannot compile a choice between two pointers for AMD cards.
     if K_HEADS:
         if tl.program_id(0) % 2 == 1:
-            x_ptr, weight_ptr = k_ptr + item * k_item_stride + token * k_token_stride, k_weight_ptr
-            eps, heads = k_eps, tl.full((), K_HEADS, tl.int32)
-    head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    offsets, inside = head * D + column, (head < heads) & (column < D)
-    x = tl.load(x_ptr + offsets, inside, 0.0).to(tl.float32)
-    if table_ptr is not None:
-        entry = tl.arange(0, 2 * COLUMNS)
-        entries = tl.load(table_ptr + item * table_item_stride + token * table_token_stride + entry, entry < 2 * D, 0.0)
-
-    # The weight is loaded in x's shape either way; as one row it would get another register layout.
-    weight = tl.load(weight_ptr + (offsets if ACROSS_HEADS else tl.broadcast_to(column, x.shape)), inside, 0.0)
-    if ACROSS_HEADS:
-        x *= tl.rsqrt(tl.sum(tl.sum(x * x, 1), 0) / (heads * D) + eps)
-    else:
-        x *= tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
-    x *= weight.to(tl.float32)
-
-    if table_ptr is not None:
-        on_even, on_odd = tl.split(tl.reshape(entries.to(tl.float32), (1, COLUMNS // 2, 2, 2)))
-        even, odd = tl.split(tl.reshape(x, (ROWS, COLUMNS // 2, 1, 2)))
-        x = tl.reshape(on_even * even + on_odd * odd, (ROWS, COLUMNS))
-    tl.store(x_ptr + offsets, x.to(q_ptr.dtype.element_ty), inside)
+            k_row = k_ptr + item * k_item_stride + token * k_token_stride
+            _one_token(k_row, k_weight_ptr, k_eps, table_ptr, K_HEADS, D, ACROSS_HEADS, ROWS, COLUMNS)
+            return
+    q_row = q_ptr + item * q_item_stride + token * q_token_stride
+    _one_token(q_row, q_weight_ptr, q_eps, table_ptr, Q_HEADS, D, ACROSS_HEADS, ROWS, COLUMNS)
 
 
 def constants(q_heads: int, k_heads: int, head_dim: int, across_heads: bool) -> dict[str, int]:
