@@ -133,3 +133,8 @@ def _random(key, shape, generator):
     if len(shape) > 1:
         return noise / math.sqrt(math.prod(shape[1:]))
     return noise * 0.05 + (0.0 if key.endswith("bias") else 1.0)
+
+
+if torch.cuda.is_available():
+    # A process's first attention call sets torch's own order of backends over ComfyUI's, and so rounds differently.
+    torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 64, dtype=torch.float16, device="cuda"))
