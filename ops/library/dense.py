@@ -12,6 +12,7 @@ from ...kernels.epilogue import Epilogue, gemm_dense_ref
 from ...kernels.rotation import check_rotation
 from ..engines.dense import gemm
 from ..feed import Feed, as_rows
+from .operands import check_codes, check_operands
 
 
 @torch.library.custom_op("w8a8::act_quant", mutates_args=())
@@ -45,15 +46,11 @@ def gemm_dense(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """(a b^T) * a_scale [M] * b_scale [N or 1] + bias [N] for int8 a [M, K] and b [N, K] -> [M, N] in `dtype`."""
-    if a.dtype != torch.int8 or b.dtype != torch.int8 or a.dim() != 2 or b.dim() != 2 or a.shape[1] != b.shape[1]:
-        raise ValueError(f"gemm_dense takes int8 [M, K] and [N, K], not {a.dtype} {a.shape} and {b.dtype} {b.shape}.")
-    m, n = a.shape[0], b.shape[0]
-    if a_scale.numel() != m or b_scale.numel() not in (1, n) or (bias is not None and bias.shape != (n,)):
-        raise ValueError(f"gemm_dense takes {m} activation scales, 1 or {n} weight scales, and {n} biases or none.")
-    if any(tensor is not None and tensor.device != a.device for tensor in (a_scale, b, b_scale, bias)):
-        raise ValueError("gemm_dense takes tensors on one device.")
-    out = a.new_empty((m, n), dtype=dtype)
+    m, n, _ = check_codes("gemm_dense", torch.int8, a, b)
     a_scale, b_scale = (scale.float().reshape(-1).contiguous() for scale in (a_scale, b_scale))
+    scales = (1,) if b_scale.numel() == 1 else (n,)
+    check_operands("gemm_dense", a.device, a_scale=(a_scale, (m,)), b_scale=(b_scale, scales), bias=(bias, (n,)))
+    out = a.new_empty((m, n), dtype=dtype)
     product = gemm_dense_ref if triton_obstacle(a.device) or not out.numel() else gemm
     return product(as_rows(a), a_scale, as_rows(b), b_scale, Epilogue(None if bias is None else bias.contiguous()), out)
 
