@@ -12,7 +12,8 @@ from step_variants import compare, whole_steps
 
 VARIANTS = (
     *("bf16", "bf16+compile"),
-    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
+    *("w8a8", "w8a8+lora32", "w8a8+lora128", "w8a8+compile"),
+    *("w8a8_unfused", "w8a8_sparse", "w8a8_int4_modulation"),
     *("stock_int8", "stock_int8+compile", "stock_fp8", "stock_fp8+compile"),
 )
 
@@ -23,5 +24,5 @@ def run(
     steps: int = 7,
     quiet: Quiet = nullcontext,
 ) -> list[dict[str, Any]]:
-    """Needs 40 GB of VRAM. See `step_variants` for other variants, such as "w8a8+compile"."""
+    """Needs 40 GB of VRAM."""
     return compare(FLUX, variants, whole_steps(steps), profiled, quiet)

@@ -35,6 +35,7 @@ class Architecture:
     pooled: int = 0
     cfg: float = 1.0  # above 1, a step is a batch of two
     shallow: dict[str, Any] = field(default_factory=dict)  # the least depth that has every kind of layer
+    seed: int = 0  # of the weights
 
     def cut(self) -> Architecture:
         return replace(self, config=self.config | self.shallow)
@@ -61,7 +62,9 @@ SDXL = Architecture(
 # fmt: on
 
 
-def _windows(shapes: dict[str, torch.Size], device: torch.device, gain: float = 1.0) -> dict[str, Tensor]:
+def _windows(
+    shapes: dict[str, torch.Size], device: torch.device, gain: float = 1.0, seed: int = 0
+) -> dict[str, Tensor]:
     """Weights that keep activations near unit size. Each is a window on a pool of noise, so 24 GB cost no time."""
 
     def spread(key: str) -> tuple[float, float]:
@@ -73,7 +76,7 @@ def _windows(shapes: dict[str, torch.Size], device: torch.device, gain: float = 
     for key, shape in shapes.items():
         sizes[spread(key)] = max(sizes.get(spread(key), 0), shape.numel() + _SLACK)
     source = comfy.model_management.get_torch_device()
-    generator, starts = torch.Generator(source).manual_seed(0), random.Random(0)
+    generator, starts = torch.Generator(source).manual_seed(seed), random.Random(seed)
     pools = {
         moments: torch.empty(size, dtype=DTYPE, device=source).normal_(*moments, generator=generator).to(device)
         for moments, size in sizes.items()
@@ -89,7 +92,7 @@ def _state_dict(architecture: Architecture, device: torch.device) -> dict[str, T
     cls = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
     with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # or its layers would have no weights
         network = cls(**architecture.config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
-    return _windows({key: value.shape for key, value in network.state_dict().items()}, device)
+    return _windows({key: value.shape for key, value in network.state_dict().items()}, device, seed=architecture.seed)
 
 
 def _load(weights: dict[str, Tensor], home: torch.device, **options: Any) -> Any:

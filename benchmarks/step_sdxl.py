@@ -14,7 +14,7 @@ from step_variants import compare, whole_steps
 def run(
     variants: Sequence[str] = ("bf16", "w8a8", "w8a8_unfused", "stock_int8"),
     profiled: Sequence[str] = (),
-    steps: int = 11,
+    steps: int = 15,
     quiet: Quiet = nullcontext,
 ) -> list[dict[str, Any]]:
     return compare(SDXL, variants, whole_steps(steps), profiled, quiet)
