@@ -43,7 +43,8 @@ def assert_holds(model, expected):
 
 @pytest.mark.parametrize("family", models.FAMILIES)
 def test_a_float_file_loads_as_the_patch_node_would_convert_it(family, folder):
-    path = folder.write(models.state_dict(family))
+    # The stock loader may cast to float16 first, which loses the tiniest bfloat16 values and can move a code.
+    path = folder.write({key: w.half().to(w.dtype) for key, w in models.state_dict(family).items()})
     reference = comfy.sd.load_diffusion_model(str(path))
     model, _ = folder.load(path)
     with kernel_calls() as calls:
