@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .ops.calibration import calibrate
+    from .ops.checkpoint.calibration import load_calibration, save_calibration
     from .ops.linear import QuantLinear
     from .ops.model import quantize_model
 
-__all__ = ["QuantLinear", "calibrate", "quantize_model"]
+__all__ = ["QuantLinear", "calibrate", "load_calibration", "quantize_model", "save_calibration"]
 
 WEB_DIRECTORY = "web"
 
@@ -19,7 +20,9 @@ _HOMES = {
     "QuantLinear": ".ops.linear",
     "calibrate": ".ops.calibration",
     "comfy_entrypoint": ".nodes",
+    "load_calibration": ".ops.checkpoint.calibration",
     "quantize_model": ".ops.model",
+    "save_calibration": ".ops.checkpoint.calibration",
 }
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 
 import torch
 
+from ..ops.checkpoint.calibration import load_calibration
 from ..ops.checkpoint.container import CheckpointError
 from ..ops.checkpoint.convert import convert_file
 from ..ops.options import BACKENDS, GROUP_CHOICES, Options
@@ -59,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("situ", "accepted so that options carry over; it does not change the file", "MODE")
     option("sparse-min-k", "with sparse, do not prune layers with fewer input features", "N")
     option("sparse-fraction", "with sparse, the share of the eligible work to prune", "SHARE")
+    add("--calibration", type=Path, metavar="FILE", help="activation statistics, from save_calibration() in Python")
+    option("sparse-rank", "with sparse and a calibration, the rank of each pruned layer's correction", "N")
+    option("quality-target", "with a calibration, keep sensitive layers safer until this SNR is reached", "DB")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -93,6 +97,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _options(args: argparse.Namespace) -> Options:
     given = {field.name: getattr(args, field.name) for field in fields(Options) if hasattr(args, field.name)}
+    given["calibration"] = args.calibration and load_calibration(args.calibration)
     try:
         return Options.of(**given | {"overrides": "\n".join(args.overrides)})
     except ValueError as error:

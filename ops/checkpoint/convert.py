@@ -99,7 +99,10 @@ def _plan(network: Checkpoint, options: Options, requantize: bool) -> tuple[dict
         LayerInfo(layer_name(key), source.shape[0], source.shape[1], network.fixed.get(key, ""))
         for key, source in sources.items()
     ]
-    plans, warnings = plan_layers(infos, options)
+    try:
+        plans, warnings = plan_layers(infos, options)
+    except ValueError as error:  # such as another model's calibration
+        raise CheckpointError(network.path, str(error)) from error
     report = Report(warnings=network.warnings + warnings)
     pairs = zip(sources.items(), plans, strict=True)
     settled = {key: settle(network, source, plan, options, requantize) for (key, source), plan in pairs}
