@@ -1,4 +1,4 @@
-"""SDXL and Flux.1 as ComfyUI runs them with no flags: dynamic VRAM, with room for all their weights.
+"""SDXL as ComfyUI runs it with no flags: dynamic VRAM, with room for all its weights.
 
 Every layer then asks the memory manager for its weights at every call, which costs time on the host.
 """
@@ -27,7 +27,7 @@ def start_comfyui() -> None:
 
 
 def measure(
-    names: Sequence[str] = ("SDXL", "FLUX"),
+    names: Sequence[str] = ("SDXL",),
     variants: Sequence[str] = ("bf16", "w8a8"),
     quiet: Callable[[], Any] = nullcontext,
 ) -> list[dict[str, Any]]:
@@ -54,7 +54,6 @@ def measure(
 
 
 def run() -> list[dict[str, Any]]:
-    """Needs 50 GB of VRAM."""
     output = subprocess.run([sys.executable, __file__], stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
 
