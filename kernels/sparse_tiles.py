@@ -10,7 +10,7 @@ import torch
 from . import nvrtc
 from .device import Card
 from .epilogue import HALF_NAMES
-from .wgmma import wgmma_wrapper
+from .wgmma import sparse_wgmma_wrapper, wgmma_wrapper
 
 BLOCK_FEATURES = 256
 SLAB = 32
@@ -76,7 +76,8 @@ class WgmmaTile:
 
     def source(self, variant: Variant) -> str:
         own = {"BLOCK_TOKENS": self.tokens, "STAGES": self.stages, "SHARED_BYTES": self.shared}
-        prelude = _sparse_wrapper(self.tokens) + wgmma_wrapper("wgmma_half", self.tokens, variant.half_name)
+        prelude = sparse_wgmma_wrapper("wgmma_sparse", self.tokens)
+        prelude += wgmma_wrapper("wgmma_half", self.tokens, variant.half_name)
         return nvrtc.source("sparse_slab.cuh", "sparse_wgmma.cu", defines={**variant.defines(), **own}, prelude=prelude)
 
     def count(self, m: int, n: int) -> int:
@@ -90,19 +91,6 @@ class WgmmaTile:
         and is short of registers, which slows its epilogue.
         """
         return steps * (self.tokens + 60) + (6 if self.stages > 4 else 10) * self.tokens
-
-
-def _sparse_wrapper(width: int) -> str:
-    count = width // 2
-    sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+r"(d[{i}])' for i in range(count))
-    return f"""
-DEVICE void wgmma_sparse(u32 (&d)[{count}], u64 a, u64 b, u32 meta, bool add) {{
-    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 3}, 0;"
-                 " wgmma.mma_async.sp.sync.aligned.m64n{width}k64.s32.s8.s8"
-                 " {{{sums}}}, %{count}, %{count + 1}, %{count + 2}, 0, p; }}"
-                 : {outputs} : "l"(a), "l"(b), "r"(meta), "r"((u32)add));
-}}"""
 
 
 Tile = MmaTile | WgmmaTile

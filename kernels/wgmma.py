@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 
+def _wrapper(name: str, width: int, opcode: str, flags: str, sparse: bool) -> str:
+    count = width // 2
+    inputs = {"u64 a": '"l"(a)', "u64 b": '"l"(b)'} | ({"u32 meta": '"r"(meta)'} if sparse else {})
+    sums = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f"%{count + i}" for i in range(len(inputs)))
+    outputs = ", ".join(f'"+r"(d[{i}])' for i in range(count))
+    return f"""
+DEVICE void {name}(u32 (&d)[{count}], {", ".join(inputs)}, bool add) {{
+    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + len(inputs)}, 0;"
+                 " wgmma.mma_async.{opcode}"
+                 " {{{sums}}}, {operands}, {flags}; }}"
+                 : {outputs} : {", ".join(inputs.values())}, "r"((u32)add));
+}}"""
+
+
 def wgmma_wrapper(name: str, width: int, operand: str) -> str:
     """`name(u32 (&d)[width / 2], u64 a, u64 b, bool add)`: d = a b^T (+ d) over 32 bytes of K, for 64 rows.
 
     `operand` is "s8", "bf16" or "f16". Float sums are kept in the same untyped registers as integer ones.
     """
-    count = width // 2
-    shape, flags = ("k32.s32", "") if operand == "s8" else ("k16.f32", ", 1, 1, 0, 0")
-    sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+r"(d[{i}])' for i in range(count))
-    return f"""
-DEVICE void {name}(u32 (&d)[{count}], u64 a, u64 b, bool add) {{
-    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0;"
-                 " wgmma.mma_async.sync.aligned.m64n{width}{shape}.{operand}.{operand}"
-                 " {{{sums}}}, %{count}, %{count + 1}, p{flags}; }}"
-                 : {outputs} : "l"(a), "l"(b), "r"((u32)add));
-}}"""
+    shape, flags = ("k32.s32", "p") if operand == "s8" else ("k16.f32", "p, 1, 1, 0, 0")
+    return _wrapper(name, width, f"sync.aligned.m64n{width}{shape}.{operand}.{operand}", flags, sparse=False)
+
+
+def sparse_wgmma_wrapper(name: str, width: int) -> str:
+    """The same for INT8 with a 2:4 `a`, over 64 of K. It takes `u32 meta` before `add`."""
+    return _wrapper(name, width, f"sp.sync.aligned.m64n{width}k64.s32.s8.s8", "0, p", sparse=True)
