@@ -137,8 +137,6 @@ def report_socket() -> io.Output:
 def report_output(value: Any, report: Report) -> io.NodeOutput:
     """`value` and the report as a node's outputs. The report is also shown on the node, and logged."""
     text = str(report)
-    for warning in report.warnings:
-        if not warning.startswith("Fell back"):  # the dispatcher has logged those
-            log.warning("W8A8: %s", warning)
+    report.log_warnings()
     log.info("W8A8: quantized %d of %d linear layers.", len(report.quantized), len(report.layers))
     return io.NodeOutput(value, text, ui=ui.PreviewText(text))

@@ -17,7 +17,6 @@ from .policy import LayerInfo, plan_layers
 from .report import Report
 from .runner import Runner
 from .schemes import dequantize
-from .selfcheck import log
 from .weights import LowRank, QuantWeight
 
 _STATE_VERSION = 1
@@ -45,8 +44,7 @@ class QuantLinear(nn.Module):
         (plan,) = plan_layers([LayerInfo("", linear.out_features, linear.in_features)], chosen).layers
         report = Report()
         weight = quantize_layer(linear.weight, plan, chosen, report=report)
-        for warning in report.warnings:
-            log.warning("W8A8: %s", warning)
+        report.log_warnings()
         bias = None if linear.bias is None else linear.bias.detach().clone()
         return cls(weight, bias, Runner("", weight.format, plan.backend, chosen.situ), linear.weight.dtype)
 

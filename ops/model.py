@@ -15,7 +15,6 @@ from .options import Options
 from .policy import LayerInfo, plan_layers
 from .report import Report
 from .runner import Runner
-from .selfcheck import log
 
 # These read a child's weight and never call the child.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
@@ -85,7 +84,5 @@ def quantize_model(module: nn.Module, **options: Any) -> Report:
         _keep_hooks(layer, replacement)
         for path in paths[layer]:
             module.set_submodule(path, replacement)
-    for warning in report.warnings:
-        if not warning.startswith("Fell back"):  # the dispatcher has logged those
-            log.warning("W8A8: %s", warning)
+    report.log_warnings()
     return report

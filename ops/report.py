@@ -11,7 +11,10 @@ from .losses import Loss, describe
 from .options import FLOAT
 from .policy import LayerPlan
 from .runner import Runner
+from .selfcheck import log
 from .weights import QuantWeight
+
+_FELL_BACK = "Fell back"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Report:
         if message not in self.warnings:
             self.warnings.append(message)
 
+    def log_warnings(self) -> None:
+        for warning in self.warnings:
+            if not warning.startswith(_FELL_BACK):  # the dispatcher has logged those
+                log.warning("W8A8: %s", warning)
+
     def add_loss(self, loss: Loss) -> None:
         """Record it, and bring up to date the warnings and notes that sum up all the losses."""
         stale = describe(self.losses)
@@ -63,7 +71,7 @@ class Report:
         """Record a layer with the backend that it gets on `device`, the one that it will compute on."""
         choice, fmt = runner.choice(device), weight.format
         if choice.reason:
-            self.warn(f"Fell back to {choice.backend} ({choice.reason}).")
+            self.warn(f"{_FELL_BACK} to {choice.backend} ({choice.reason}).")
         reason = "; ".join(filter(None, (reason, choice.reason)))
         sizes = fmt.out_features, fmt.in_features, bytes_before, weight.nbytes
         self.layers.append(LayerRecord(runner.name, fmt.scheme, choice.backend, reason, *sizes, fmt.sparse))
