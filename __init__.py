@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .ops.calibration import calibrate
     from .ops.checkpoint.calibration import load_calibration, save_calibration
+    from .ops.convert.model import quantize_model
     from .ops.linear import QuantLinear
-    from .ops.model import quantize_model
 
 __all__ = ["QuantLinear", "calibrate", "load_calibration", "quantize_model", "save_calibration"]
 
@@ -21,7 +21,7 @@ _HOMES = {
     "calibrate": ".ops.calibration",
     "comfy_entrypoint": ".nodes",
     "load_calibration": ".ops.checkpoint.calibration",
-    "quantize_model": ".ops.model",
+    "quantize_model": ".ops.convert.model",
     "save_calibration": ".ops.checkpoint.calibration",
 }
 

@@ -13,11 +13,11 @@ from timing import call_times, gpu_times
 from torch import Tensor
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.act_quant import act_quant
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_dense import gemm_dense
-from comfyui_w8a8.kernels.prologue import PLAIN
-from comfyui_w8a8.kernels.tuning import choose_tile
+from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.tuning import choose_tile
+from comfyui_w8a8.kernels.quantize.prologue import PLAIN
+from comfyui_w8a8.kernels.quantize.quantize_triton import act_quant
 from comfyui_w8a8.ops.engines.dense import gemm
 from comfyui_w8a8.ops.feed import Feed
 

@@ -18,11 +18,11 @@ import comfy.sd
 import torch
 from step_models import FLUX, load_float
 
-from comfyui_w8a8.nodes.host.loading import load_model
+from comfyui_w8a8.nodes.host.files.loading import load_model
+from comfyui_w8a8.nodes.host.files.saving import save_patcher
 from comfyui_w8a8.nodes.host.patching import patch_model
-from comfyui_w8a8.nodes.host.saving import save_patcher
 from comfyui_w8a8.ops.checkpoint.convert import convert_file
-from comfyui_w8a8.ops.options import Options
+from comfyui_w8a8.ops.convert.options import Options
 from support import layouts, memory
 
 

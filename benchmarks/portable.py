@@ -17,10 +17,10 @@ from shapes import SHAPES
 from timing import gpu_times
 from torch import Tensor
 
-from comfyui_w8a8.kernels.device import card
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_dense import gemm_dense
-from comfyui_w8a8.kernels.tuning import Tile, candidates
+from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.tuning import Tile, candidates
+from comfyui_w8a8.kernels.runtime.device import card
 from comfyui_w8a8.ops.feed import Feed
 
 os.environ["DISABLE_MMA_V3"] = "1"

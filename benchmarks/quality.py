@@ -10,8 +10,8 @@ from real_models import LOADERS, RealModel
 from torch import Tensor
 
 import comfyui_w8a8
-from comfyui_w8a8.kernels.block_ref import block_quant_ref
-from comfyui_w8a8.kernels.prologue import act_quant_ref
+from comfyui_w8a8.kernels.blockscale.ref import block_quant_ref
+from comfyui_w8a8.kernels.quantize.ref import act_quant_ref
 from comfyui_w8a8.ops.engines import bnb
 from comfyui_w8a8.ops.schemes import SCHEMES
 from comfyui_w8a8.ops.schemes.block import BLOCK_SCHEMES, TILED

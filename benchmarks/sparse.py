@@ -13,9 +13,9 @@ from timing import call_times, gpu_times
 from torch import Tensor
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_sparse import gemm_sparse
-from comfyui_w8a8.kernels.sparse_tiles import mma_tiles
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.sparse.gemm_cuda import gemm_sparse
+from comfyui_w8a8.kernels.sparse.tiles import mma_tiles
 from comfyui_w8a8.ops.feed import Feed
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.sparsity import expand, magnitude_mask

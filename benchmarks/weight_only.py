@@ -11,8 +11,8 @@ import torch
 from timing import gpu_times
 from torch import Tensor
 
-from comfyui_w8a8.kernels.packing import unpack
-from comfyui_w8a8.kernels.weight_only import weight_only
+from comfyui_w8a8.kernels.weight_only.matmul_triton import weight_only
+from comfyui_w8a8.kernels.weight_only.packing import unpack
 from comfyui_w8a8.ops.engines.weight_only import parts
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import plan_format, quantize

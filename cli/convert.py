@@ -24,7 +24,7 @@ import torch
 from ..ops.checkpoint.calibration import load_calibration
 from ..ops.checkpoint.container import CheckpointError
 from ..ops.checkpoint.convert import convert_file
-from ..ops.options import BACKENDS, GROUP_CHOICES, Options
+from ..ops.convert.options import BACKENDS, GROUP_CHOICES, Options
 from ..ops.schemes import SCHEMES
 
 _SUFFIXES = (".safetensors", ".sft")

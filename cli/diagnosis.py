@@ -10,15 +10,16 @@ from importlib import metadata
 
 import torch
 
-from ..kernels import nvrtc
-from ..kernels.device import card, compiler_remedy
+from ..kernels.runtime import nvrtc
+from ..kernels.runtime.device import card, compiler_remedy
+from ..kernels.runtime.table import noise
 from ..ops import dispatch
 from ..ops.engines import ENGINES
 from ..ops.runner import Runner
 from ..ops.schemes import SCHEMES, dequantize, plan_format, quantize
 from ..ops.schemes.base import UnfitShapeError
 from ..ops.schemes.fp8 import FP8_SCHEMES, static_scale
-from ..ops.selfcheck import failure, noise
+from ..ops.selfcheck import failure
 from ..ops.sparsity import magnitude_mask, shape_obstacle
 from ..ops.weights import WeightFormat
 

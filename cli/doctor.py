@@ -17,7 +17,7 @@ from dataclasses import asdict
 
 import torch
 
-from ..ops.selfcheck import log
+from ..kernels.runtime.log import log
 from .diagnosis import CASES, FAILED, OK, Bench, Finding, environment
 
 JSON_VERSION = 1

@@ -8,9 +8,9 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..ops.calibration.collect import MEMORY_GB, PROBES, calibrate
+from .host.copy_tree import make_pristine
 from .host.progress import Progress
 from .host.sampling import Sampling, observable
-from .host.twin import make_pristine
 from .options import CATEGORY, Calibration
 from .sampler_inputs import sampler_inputs
 

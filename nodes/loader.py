@@ -7,7 +7,7 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
-from .host.loading import load_model
+from .host.files.loading import load_model
 from .options import CATEGORY, option_inputs, read_options, report_output, report_socket
 
 _FOLDER = "diffusion_models"

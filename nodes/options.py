@@ -6,10 +6,10 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..ops.options import BACKENDS, GROUP_CHOICES, SITU_MODES, Options
-from ..ops.report import Report
+from ..kernels.runtime.log import log
+from ..ops.convert.options import BACKENDS, GROUP_CHOICES, SITU_MODES, Options
+from ..ops.convert.report import Report
 from ..ops.schemes import SCHEMES
-from ..ops.selfcheck import log
 
 CATEGORY = "W8A8"
 Calibration = io.Custom("W8A8_CALIBRATION")

@@ -6,8 +6,8 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
-from ..ops.selfcheck import log
-from .host.saving import output_path, save_patcher
+from ..kernels.runtime.log import log
+from .host.files.saving import output_path, save_patcher
 from .options import CATEGORY
 
 

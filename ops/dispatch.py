@@ -9,12 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.device import card, is_capturing
+from ..kernels.runtime.device import card, is_capturing
+from ..kernels.runtime.log import warn_once
+from ..kernels.runtime.table import noise
 from .engines import ENGINES, dequant
 from .engines.base import Engine, Run
 from .feed import Feed, Sink
 from .schemes import quantize
-from .selfcheck import failure, noise, warn_once
+from .selfcheck import failure
 from .weights import LowRank, WeightFormat
 
 _FALLBACKS = {

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.prologue import ACTIVATIONS, NORMS, PLAIN, Prologue
+from ..kernels.quantize.prologue import ACTIVATIONS, NORMS, PLAIN, Prologue
 from .quantizer import quantizer_for
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .convert import quantize_layer
+from .convert.options import Options
+from .convert.policy import LayerInfo, plan_layers
+from .convert.report import Report
+from .convert.weight import quantize_layer
 from .float_view import FloatView
-from .options import Options
-from .policy import LayerInfo, plan_layers
-from .report import Report
 from .runner import Runner
 from .schemes import dequantize
 from .weights import LowRank, QuantWeight

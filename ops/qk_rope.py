@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.device import is_capturing, triton_obstacle
-from ..kernels.prologue import row_chunks
-from .selfcheck import failure, noise, warn_once
+from ..kernels.runtime.device import is_capturing, triton_obstacle
+from ..kernels.runtime.log import warn_once
+from ..kernels.runtime.memory import row_chunks
+from ..kernels.runtime.table import noise
+from .selfcheck import failure
 
 _Implementation = Callable[..., None]
 _chosen: dict[tuple[object, ...], _Implementation] = {}
@@ -47,7 +49,7 @@ def _choose(q: Tensor, q_weight: Tensor, k: Tensor | None, rotations: Tensor | N
     """Try the kernel with the head counts and types that it is about to get, which also compiles it."""
     if triton_obstacle(q.device) is not None:
         return qk_rope_ref
-    from ..kernels.qk_rope import qk_rope as kernel
+    from ..kernels.qk_rope.qk_rope_triton import qk_rope as kernel
 
     def outcome(implementation: _Implementation) -> Tensor:
         def like(x: Tensor, seed: int) -> Tensor:

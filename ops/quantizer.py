@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import nvrtc
-from ..kernels.act_quant_cuda import act_quant_cuda
-from ..kernels.device import card, is_capturing, triton_obstacle
-from ..kernels.prologue import Prologue, act_quant_ref
-from .selfcheck import failure, noise, warn_once
+from ..kernels.quantize.prologue import Prologue
+from ..kernels.quantize.quantize_cuda import act_quant_cuda
+from ..kernels.quantize.ref import act_quant_ref
+from ..kernels.runtime import nvrtc
+from ..kernels.runtime.device import card, is_capturing, triton_obstacle
+from ..kernels.runtime.log import warn_once
+from ..kernels.runtime.table import noise
+from .selfcheck import failure
 
 Quantizer = Callable[[Tensor, Prologue, int, torch.dtype, "Tensor | None"], tuple[Tensor, Tensor]]
 _LARGEST_KERNEL_ROTATION = 4096
@@ -32,7 +35,7 @@ def _self_check(quantizer: Callable[..., Any], device: torch.device) -> str | No
 def _triton_quantizer(
     x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    from ..kernels.act_quant import act_quant
+    from ..kernels.quantize.quantize_triton import act_quant
 
     return act_quant(x, prologue, rotation, dtype, static_scale)
 

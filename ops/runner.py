@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.prologue import ACTIVATIONS, row_chunks, situ_ref
-from ..kernels.rotation import apply_blocks
+from ..kernels.quantize.prologue import ACTIVATIONS, situ_ref
+from ..kernels.quantize.rotation import apply_blocks
+from ..kernels.runtime.memory import row_chunks
+from ..kernels.runtime.reasons import Kind, Reason
 from .dispatch import Choice, choose
 from .engines.base import Run, finish
 from .feed import Feed, Sink, activated_width
 from .weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
+
+
+class Route(NamedTuple):
+    """What runs a layer on a device."""
+
+    backend: str
+    kernels: tuple[str, ...]  # by name, in the order of launching
+    passed_over: tuple[Reason, ...]  # why each better backend is not used
+    warnings: tuple[str, ...]  # sentences for the report. They have been logged.
 
 
 class Runner:
@@ -34,6 +46,14 @@ class Runner:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         return choose(self.format, self.backend, device)
+
+    def warm_up(self, device: torch.device, dtype: torch.dtype) -> Route:
+        """Select, compile and check the kernels for a typical call in `dtype` on `device`, and say what they are."""
+        choice = self.choice(device)
+        if not choice.reason:
+            return Route(choice.backend, (), (), ())
+        warning = f"Fell back to {choice.backend} ({choice.reason})."
+        return Route(choice.backend, (), (Reason(Kind.UNSUPPORTED, choice.reason),), (warning,))
 
     def __call__(
         self,

@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from ..kernels.device import is_out_of_memory
-
-log = logging.getLogger("comfyui_w8a8")
-
-
-@cache
-def warn_once(message: str) -> None:
-    log.warning("W8A8: %s", message)
-
-
-def noise(*shape: int, seed: int = 0) -> Tensor:
-    """Gaussian float32 values on the CPU that leave the user's random state alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")
+from ..kernels.runtime.device import is_out_of_memory
+from ..kernels.runtime.log import log
 
 
 def failure(trial: Callable[[], tuple[Tensor, Tensor]], tolerance: float) -> str | None:

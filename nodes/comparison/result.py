@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...ops.losses import decibels
-from ...ops.report import format_bytes
+from ...ops.convert.losses import decibels
+from ...ops.convert.report import format_bytes
 
 _WORST_LISTED = 5
 

@@ -19,7 +19,7 @@ from comfy.patcher_extension import WrappersMP
 from comfy.weight_adapter import BypassInjectionManager
 from comfy_api.torch_helpers import torch_compile
 
-from .sources import linears
+from .linears import linears
 
 _SEARCH_DEPTH = 8  # a block replacement is a function in two dicts, and may hold its block in an object's list
 # Many nodes keep a patcher without running it. The others lead to half of the process.

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..comparison.result import Comparison, LayerError, Run
 from .layer import QLinear
+from .linears import linears
 from .sampling import Sampling, observable
-from .sources import linears
 
 # Enough tokens that a layer takes the kernel that it takes in sampling, and not the one for a few.
 _TOKENS = 160

@@ -9,7 +9,7 @@ import torch
 from comfy_kitchen.tensor.base import BaseLayoutParams, QuantizedLayout, QuantizedTensor, register_layout_class
 from torch import Tensor
 
-from ...ops.requantize import requantize
+from ...ops.convert.requantize import requantize
 from ...ops.schemes import dequantize
 from ...ops.weights import TENSOR_FIELDS, LowRank, QuantWeight
 

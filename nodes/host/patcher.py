@@ -21,20 +21,20 @@ from comfy.memory_management import vram_aligned_size
 from comfy.model_patcher import LazyCastingParam
 from comfy.patcher_extension import CallbacksMP
 
-from ...ops.options import Options
-from ...ops.report import Report
+from ...ops.convert.options import Options
+from ...ops.convert.report import Report
 from ...ops.weights import QuantWeight
-from . import guard
-from .applied import AppliedPatches
+from . import usage
 from .carry_over import carry_over
 from .combined import disband_groups
+from .copy_tree import clone_onto, copy_tree, make_pristine
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, quantized_layers
 from .layout import LAYOUT_NAME, ExportedWeight, wrap
-from .lora import SortedPatches, same_patches, side_bytes, sort_patches
-from .merging import patched_float
+from .lora.branches import SortedPatches, same_patches, side_bytes, sort_patches
+from .lora.merging import patched_float
+from .lora.state import AppliedPatches
 from .progress import offloaded
-from .twin import clone_onto, copy_tree, make_pristine
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base
@@ -130,7 +130,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             self.applied.set_side(self, {})
             self.applied.forget_hook_results()
             self.applied.host_state = None
-            guard.report_float_use(self.model)
+            usage.report_float_use(self.model)
 
     def _host_settings(self) -> tuple[Any, ...]:
         return self.force_cast_weights, self.object_patches.get("manual_cast_dtype"), dict(self.weight_wrapper_patches)
@@ -242,11 +242,11 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
     # Sampling and saving.
 
     def pre_run(self) -> None:
-        guard.start_run(self.model)
+        usage.start_run(self.model)
         super().pre_run()
 
     def cleanup(self) -> None:
-        guard.finish_run(self.model)
+        usage.finish_run(self.model)
         super().cleanup()
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:

@@ -7,18 +7,18 @@ from typing import Any
 import comfy.model_management
 import torch
 
-from ...ops.convert import quantize_layer
-from ...ops.globs import matches
-from ...ops.options import Options
-from ...ops.policy import LayerPlan, plan_layers
-from ...ops.report import Report
+from ...ops.convert.globs import matches
+from ...ops.convert.options import Options
+from ...ops.convert.policy import LayerPlan, plan_layers
+from ...ops.convert.report import Report
+from ...ops.convert.weight import quantize_layer
 from ...ops.weights import QuantWeight
 from .carry_over import carry_over, check_order
+from .copy_tree import clone_onto, copy_tree, make_pristine
 from .layer import QLinear, quantized_layers
+from .linears import describe, float_weight, linears, stored_int8, weight_bytes
 from .patcher import adopt
 from .progress import Progress, conversion_device, offloaded
-from .sources import describe, float_weight, linears, stored_int8, weight_bytes
-from .twin import clone_onto, copy_tree, make_pristine
 
 _KEPT = "stored codes kept"
 

@@ -8,9 +8,9 @@ import comfy.model_management
 import comfy.utils
 import torch
 
-from ...ops.convert import workspace_bytes
-from ...ops.options import Options
-from ...ops.policy import LayerPlan
+from ...ops.convert.options import Options
+from ...ops.convert.policy import LayerPlan
+from ...ops.convert.weight import workspace_bytes
 from ...ops.weights import QuantWeight
 
 

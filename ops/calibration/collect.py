@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.prologue import row_chunks
+from ...kernels.runtime.memory import row_chunks
 from .hooks import input_hook, linear_layers
 from .sensitivity import measure_sensitivity
 from .statistics import EXCERPT_ROWS, Calibration, LayerStats, encode_rows, excerpt, short_name

@@ -13,10 +13,10 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import round_rows
-from ...kernels.rotation import rotate
+from ...kernels.quantize.ref import round_rows
+from ...kernels.quantize.rotation import rotate
+from ...kernels.runtime.table import noise
 from ..schemes import dequantize, quantize
-from ..selfcheck import noise
 from ..weights import WeightFormat
 from .rounding import can_compensate
 from .statistics import EXCERPT_ROWS, LayerStats

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import row_chunks
-from ...kernels.rotation import rotate
+from ...kernels.quantize.rotation import rotate
+from ...kernels.runtime.memory import row_chunks
 from .statistics import decode_rows
 
 

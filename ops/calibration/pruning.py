@@ -10,8 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import row_chunks
-from ..selfcheck import noise
+from ...kernels.runtime.memory import row_chunks
+from ...kernels.runtime.table import noise
 from ..sparsity import magnitude_mask
 
 # The pull towards the 2:4 iterate, beside a Hessian with a unit diagonal. While it is weak the mask moves freely.

@@ -8,9 +8,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels.packing import pack
-from ...kernels.prologue import CODE_LIMITS, round_rows
-from ...kernels.rotation import rotate
+from ...kernels.quantize.prologue import CODE_LIMITS
+from ...kernels.quantize.ref import round_rows
+from ...kernels.quantize.rotation import rotate
+from ...kernels.weight_only.packing import pack
 from ..schemes import decode
 from ..weights import QuantWeight
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..options import Options
-from ..policy import LayerInfo, LayerPlan, plan_layers
-from ..report import LayerRecord, Report
+from ..convert.options import Options
+from ..convert.policy import LayerInfo, LayerPlan, plan_layers
+from ..convert.report import LayerRecord, Report
 from ..weights import QuantWeight
 from .container import CheckpointError, open_tensor_file
 from .contents import Checkpoint, StoredLayer, layer_name

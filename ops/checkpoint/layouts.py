@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...kernels.rotation import hadamard
+from ...kernels.quantize.rotation import hadamard
 from ..schemes.fp8 import E5M2, FLOAT_INPUT
 from ..weights import WeightFormat
 from .config import MAX_ROTATION, LayerConfig

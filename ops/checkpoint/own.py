@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.rotation import hadamard
+from ...kernels.quantize.rotation import hadamard
 from ..schemes import SCHEMES, quantize
 from ..schemes.fp8 import FP8_SCHEMES
 from ..sparsity import is_valid_meta

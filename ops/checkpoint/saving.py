@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..report import format_bytes
+from ..convert.report import format_bytes
 from ..schemes.fp8 import FLOAT_INPUT, FP8_SCHEMES
 from ..schemes.int8 import W8A8_SCHEMES
 from ..weights import QuantWeight

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
-from ..convert import quantize_layer
-from ..options import Options
-from ..policy import LayerPlan
-from ..report import Report
+from ..convert.options import Options
+from ..convert.policy import LayerPlan
+from ..convert.report import Report
+from ..convert.weight import quantize_layer
 from ..schemes import SCHEMES
 from ..schemes.block import TILED
 from ..schemes.fp8 import FP8_SCHEMES

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..report import format_bytes
+from ..convert.report import format_bytes
 from .container import open_tensor_file
 from .contents import Checkpoint, Stock
 from .names import network_prefix, stock_finds, stock_renames

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.device import card, triton_obstacle
-from ...kernels.epilogue import Epilogue
-from ...kernels.gemm_block_hopper import BLOCK, gemm_block_hopper
-from ...kernels.prologue import PLAIN
+from ...kernels.blockscale.gemm_hopper import BLOCK, gemm_block_hopper
+from ...kernels.gemm.epilogue import Epilogue
+from ...kernels.quantize.prologue import PLAIN
+from ...kernels.runtime.device import card, triton_obstacle
 from ..feed import Feed, Sink
 from ..schemes.block import BLOCK_SCHEMES, TILED
 from ..weights import LowRank, QuantWeight, WeightFormat
@@ -26,7 +26,7 @@ def _obstacle(fmt: WeightFormat, device: torch.device) -> str | None:
 
 def quantize_input(feed: Feed, block: int, tiled: bool) -> tuple[Tensor, Tensor]:
     """Int8 codes [M, K] and float32 scales [ceil(K / block), M]."""
-    from ...kernels.block_quant import block_quant
+    from ...kernels.blockscale.quantize_triton import block_quant
 
     prologue = feed.prologue
     if prologue.norm is None and prologue.scale is None and prologue.shift is None:
@@ -39,7 +39,7 @@ def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilo
     facts = card(a.device)
     if facts.sm == 90 and block == BLOCK and gemm_block_hopper(a, a_scale, b, b_scale, epilogue, out) is not None:
         return out
-    from ...kernels.gemm_block import block_tile, gemm_block
+    from ...kernels.blockscale.gemm_triton import block_tile, gemm_block
 
     return gemm_block(a, a_scale, b, b_scale, epilogue, out, block_tile(facts, block, a.shape[0]))
 

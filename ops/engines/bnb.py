@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import row_chunks
+from ...kernels.runtime.memory import row_chunks
 from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES, dense_codes, row_scales
 from ..weights import LowRank, QuantWeight, WeightFormat

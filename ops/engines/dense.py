@@ -7,15 +7,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...kernels import nvrtc
-from ...kernels.device import card, is_capturing, triton_obstacle
-from ...kernels.epilogue import Epilogue, gemm_dense_ref
-from ...kernels.gemm_hopper import gemm_hopper
-from ...kernels.prologue import round_rows
-from ...kernels.tuning import choose_tile
+from ...kernels.gemm.dense_hopper import gemm_hopper
+from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.gemm.tuning import choose_tile
+from ...kernels.quantize.ref import round_rows
+from ...kernels.runtime import nvrtc
+from ...kernels.runtime.device import card, is_capturing, triton_obstacle
+from ...kernels.runtime.log import warn_once
+from ...kernels.runtime.table import noise
 from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES
-from ..selfcheck import failure, noise, warn_once
+from ..selfcheck import failure
 from ..weights import LowRank, QuantWeight
 from . import weight_only
 from .base import Engine
@@ -47,7 +49,7 @@ def gemm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, epilogue: Epilo
     device = a.device
     if hopper_ready(device) and gemm_hopper(a, a_scale, b, b_scale, epilogue, out) is not None:
         return out
-    from ...kernels.gemm_dense import gemm_dense
+    from ...kernels.gemm.dense_triton import gemm_dense
 
     return gemm_dense(a, a_scale, b, b_scale, epilogue, out, choose_tile(gemm_dense, device, a.shape[0]))
 

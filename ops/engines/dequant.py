@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import row_chunks
+from ...kernels.runtime.memory import row_chunks
 from ..feed import Feed, Sink
 from ..schemes import decode
 from ..weights import LowRank, QuantWeight

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.device import card, triton_obstacle
-from ...kernels.epilogue import HALF_NAMES
+from ...kernels.gemm.epilogue import HALF_NAMES
+from ...kernels.runtime.device import card, triton_obstacle
 from ..feed import Feed, Sink
 from ..schemes.fp8 import E5M2, FLOAT_INPUT, FP8_SCHEMES
 from ..weights import LowRank, QuantWeight, WeightFormat

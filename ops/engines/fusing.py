@@ -9,19 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.device import is_capturing, triton_obstacle
-from ...kernels.epilogue import Epilogue, project_codes_ref
-from ...kernels.memory import empty
-from ...kernels.project_cuda import project_codes_cuda
-from ...kernels.prologue import PLAIN, round_rows
+from ...kernels.gemm.epilogue import Epilogue, project_codes_ref
+from ...kernels.lora.down_cuda import project_codes_cuda
+from ...kernels.quantize.prologue import PLAIN
+from ...kernels.quantize.ref import round_rows
+from ...kernels.runtime.device import is_capturing, triton_obstacle
+from ...kernels.runtime.log import warn_once
+from ...kernels.runtime.memory import empty
+from ...kernels.runtime.table import noise
 from ..feed import Feed, Sink, as_rows
 from ..quantizer import cuda_quantizer_obstacle
-from ..selfcheck import failure, noise, warn_once
+from ..selfcheck import failure
 from ..weights import LowRank
 
 
 def _portable_project(a: Tensor, a_scale: Tensor, down: Tensor) -> Tensor:
-    from ...kernels.project import project_codes
+    from ...kernels.lora.down_triton import project_codes
 
     return project_codes(a, a_scale, down)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.device import card
-from ...kernels.prologue import row_chunks
+from ...kernels.runtime.device import card
+from ...kernels.runtime.memory import row_chunks
 from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES, dense_codes, row_scales
 from ..weights import LowRank, QuantWeight, WeightFormat

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels import nvrtc
-from ...kernels.device import card, triton_obstacle
-from ...kernels.gemm_sparse import fits, gemm_sparse
+from ...kernels.runtime import nvrtc
+from ...kernels.runtime.device import card, triton_obstacle
+from ...kernels.sparse.gemm_cuda import fits, gemm_sparse
 from ..feed import Feed, Sink
 from ..schemes.int8 import W8A8_SCHEMES
 from ..sparsity import check_compressed, shape_obstacle
@@ -65,7 +65,7 @@ def run_expanded(
 ) -> Tensor:
     if feed.tokens <= weight_only.FEW_TOKENS:
         return weight_only.run(feed, weight, bias, side, sink)
-    from ...kernels.sparse_expand import sparse_expand
+    from ...kernels.sparse.expand_triton import sparse_expand
 
     expanded = QuantWeight(replace(weight.format, sparse=False), sparse_expand(*_compressed(weight)), weight.scale)
     return dense.run(feed, expanded, bias, side, sink)

@@ -10,13 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels import nvrtc, weight_only_cuda
-from ...kernels.device import card, is_capturing, triton_obstacle
-from ...kernels.packing import Layout
+from ...kernels.runtime import nvrtc
+from ...kernels.runtime.device import card, is_capturing, triton_obstacle
+from ...kernels.runtime.log import warn_once
+from ...kernels.runtime.table import noise
+from ...kernels.weight_only import matmul_cuda as weight_only_cuda
+from ...kernels.weight_only.packing import Layout
 from ..feed import Feed, Sink
 from ..schemes import dequantize, quantize
 from ..schemes.weight_only import BITS, layout_of
-from ..selfcheck import failure, noise, warn_once
+from ..selfcheck import failure
 from ..weights import LowRank, QuantWeight, WeightFormat
 from . import dequant
 from .base import Engine, finish
@@ -74,7 +77,7 @@ def kernels_for(fmt: WeightFormat, device: torch.device) -> _Kernels:
         small = replace(fmt, out_features=48, in_features=512, rotation=0)
         cuda = _cuda_obstacle(device) is None and (is_capturing(device) or _cuda_works(small, device))
         if triton_obstacle(device) is None:
-            from ...kernels.weight_only import dequantize_rows, weight_only
+            from ...kernels.weight_only.matmul_triton import dequantize_rows, weight_only
 
             kernels = _Kernels(layout_of(fmt), cuda, weight_only, dequantize_rows)
         else:

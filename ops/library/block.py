@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.block_ref import block_quant_ref, gemm_block_ref
-from ...kernels.device import triton_obstacle
-from ...kernels.epilogue import Epilogue
+from ...kernels.blockscale.ref import block_quant_ref, gemm_block_ref
+from ...kernels.gemm.epilogue import Epilogue
+from ...kernels.runtime.device import triton_obstacle
 from ..engines.block import BLOCKS, gemm, quantize_input
 from ..feed import Feed, as_rows
 from .operands import check_codes, check_operands

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.device import triton_obstacle
-from ...kernels.epilogue import Epilogue, gemm_dense_ref
-from ...kernels.rotation import check_rotation
+from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.quantize.rotation import check_rotation
+from ...kernels.runtime.device import triton_obstacle
 from ..engines.dense import gemm
 from ..feed import Feed, as_rows
 from .operands import check_codes, check_operands

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.epilogue import Epilogue, gemm_dense_ref
-from ...kernels.prologue import act_quant_ref
+from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.quantize.ref import act_quant_ref
 from ..engines.dense import gemm
 from ..engines.fp8 import device_obstacle
 from ..feed import Feed, as_rows

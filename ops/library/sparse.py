@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels import gemm_sparse as kernel
-from ...kernels.device import triton_obstacle
-from ...kernels.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.runtime.device import triton_obstacle
+from ...kernels.sparse import gemm_cuda as kernel
 from ..engines.sparse import aligned, kernel_obstacle
 from ..sparsity import check_compressed, expand
 
@@ -26,7 +26,7 @@ def sparse_expand(values: Tensor, meta: Tensor) -> Tensor:
     _check_weight(values, meta)
     if triton_obstacle(values.device) or not values.numel():
         return expand(values, meta)
-    from ...kernels.sparse_expand import sparse_expand
+    from ...kernels.sparse.expand_triton import sparse_expand
 
     return sparse_expand(aligned(values), aligned(meta))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels import packing
+from ...kernels.weight_only import packing
 from ..engines.weight_only import kernels_for, parts
 from ..runner import Runner
 from ..schemes import dequantize

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import row_chunks
-from ...kernels.rotation import apply_blocks, rotate
+from ...kernels.quantize.rotation import apply_blocks, rotate
+from ...kernels.runtime.memory import row_chunks
 from ..weights import QuantWeight, WeightFormat
 from . import block, fp8, int8, weight_only
 from .base import Scheme

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.block_ref import block_quant_ref
+from ...kernels.blockscale.ref import block_quant_ref
 from ..weights import QuantWeight, WeightFormat
 from .base import Scheme
 

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import CODE_LIMITS, PLAIN, SCALE_FLOOR, act_quant_ref
+from ...kernels.quantize.prologue import CODE_LIMITS, PLAIN, SCALE_FLOOR
+from ...kernels.quantize.ref import act_quant_ref
 from ..weights import QuantWeight, WeightFormat
 from . import block, int8
 from .base import Scheme

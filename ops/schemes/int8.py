@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...kernels.prologue import PLAIN, SCALE_FLOOR, act_quant_ref
-from ...kernels.rotation import rotation_group
+from ...kernels.quantize.prologue import PLAIN, SCALE_FLOOR
+from ...kernels.quantize.ref import act_quant_ref
+from ...kernels.quantize.rotation import rotation_group
 from .. import sparsity
 from ..weights import QuantWeight, WeightFormat
 from .base import Scheme

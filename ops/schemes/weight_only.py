@@ -7,8 +7,9 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from ...kernels.packing import Layout, pack, unpack
-from ...kernels.prologue import SCALE_FLOOR, row_chunks
+from ...kernels.quantize.prologue import SCALE_FLOOR
+from ...kernels.runtime.memory import row_chunks
+from ...kernels.weight_only.packing import Layout, pack, unpack
 from .. import sparsity
 from ..weights import QuantWeight, WeightFormat
 from . import int8

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.act_quant import act_quant
-from comfyui_w8a8.kernels.act_quant_cuda import act_quant_cuda
-from comfyui_w8a8.kernels.prologue import ACTIVATIONS, PLAIN, Prologue, act_quant_ref
-from comfyui_w8a8.kernels.rotation import rotation_group
-from comfyui_w8a8.ops.selfcheck import noise
+from comfyui_w8a8.kernels.quantize.prologue import ACTIVATIONS, PLAIN, Prologue
+from comfyui_w8a8.kernels.quantize.quantize_cuda import act_quant_cuda
+from comfyui_w8a8.kernels.quantize.quantize_triton import act_quant
+from comfyui_w8a8.kernels.quantize.ref import act_quant_ref
+from comfyui_w8a8.kernels.quantize.rotation import rotation_group
+from comfyui_w8a8.kernels.runtime.table import noise
 
 
 @pytest.fixture(params=[act_quant, pytest.param(act_quant_cuda, marks=pytest.mark.gpu)], ids=["triton", "cuda"])

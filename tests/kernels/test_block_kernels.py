@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.block_quant import block_quant
-from comfyui_w8a8.kernels.block_ref import block_quant_ref, gemm_block_ref
-from comfyui_w8a8.kernels.device import Card, card
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_block import block_tile, gemm_block
-from comfyui_w8a8.kernels.gemm_block_hopper import gemm_block_hopper
-from comfyui_w8a8.kernels.prologue import PLAIN, Prologue
+from comfyui_w8a8.kernels.blockscale.gemm_hopper import gemm_block_hopper
+from comfyui_w8a8.kernels.blockscale.gemm_triton import block_tile, gemm_block
+from comfyui_w8a8.kernels.blockscale.quantize_triton import block_quant
+from comfyui_w8a8.kernels.blockscale.ref import block_quant_ref, gemm_block_ref
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.quantize.prologue import PLAIN, Prologue
+from comfyui_w8a8.kernels.runtime.device import Card, card
 
 GEFORCE = Card("RTX 4090", "sm_89", 128, 99 << 10)
 RADEON = Card("RX 7900", "gfx1100", 48, 64 << 10)

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.act_quant import act_quant
-from comfyui_w8a8.kernels.block_quant import block_quant
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_block import block_tile, gemm_block
-from comfyui_w8a8.kernels.gemm_dense import gemm_dense
-from comfyui_w8a8.kernels.prologue import PLAIN, Prologue
-from comfyui_w8a8.kernels.tuning import candidates
+from comfyui_w8a8.kernels.blockscale.gemm_triton import block_tile, gemm_block
+from comfyui_w8a8.kernels.blockscale.quantize_triton import block_quant
+from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.tuning import candidates
+from comfyui_w8a8.kernels.quantize.prologue import PLAIN, Prologue
+from comfyui_w8a8.kernels.quantize.quantize_triton import act_quant
 from support import targets
 
 

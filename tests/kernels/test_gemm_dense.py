@@ -5,14 +5,14 @@ from functools import partial
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import gemm_hopper
-from comfyui_w8a8.kernels.device import card
-from comfyui_w8a8.kernels.epilogue import Epilogue, gemm_dense_ref, project_codes_ref
-from comfyui_w8a8.kernels.gemm_dense import gemm_dense
-from comfyui_w8a8.kernels.project import project_codes
-from comfyui_w8a8.kernels.project_cuda import project_codes_cuda
-from comfyui_w8a8.kernels.tuning import BUCKETS, Tile, candidates
-from comfyui_w8a8.ops.selfcheck import noise
+from comfyui_w8a8.kernels.gemm import dense_hopper as gemm_hopper
+from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue, gemm_dense_ref, project_codes_ref
+from comfyui_w8a8.kernels.gemm.tuning import BUCKETS, Tile, candidates
+from comfyui_w8a8.kernels.lora.down_cuda import project_codes_cuda
+from comfyui_w8a8.kernels.lora.down_triton import project_codes
+from comfyui_w8a8.kernels.runtime.device import card
+from comfyui_w8a8.kernels.runtime.table import noise
 
 portable = partial(gemm_dense, tile=Tile(64, 64, 128, 4, 3))
 hopper_only = pytest.mark.skipif(

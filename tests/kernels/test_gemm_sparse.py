@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.device import card
-from comfyui_w8a8.kernels.epilogue import Epilogue, gemm_dense_ref
-from comfyui_w8a8.kernels.gemm_sparse import gemm_sparse
-from comfyui_w8a8.kernels.sparse_tiles import WGMMA_TILES, WgmmaTile, mma_tiles
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from comfyui_w8a8.kernels.runtime.device import card
+from comfyui_w8a8.kernels.sparse.gemm_cuda import gemm_sparse
+from comfyui_w8a8.kernels.sparse.tiles import WGMMA_TILES, WgmmaTile, mma_tiles
 from comfyui_w8a8.ops import sparsity
 
 pytestmark = pytest.mark.gpu

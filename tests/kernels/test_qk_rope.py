@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops import qk_rope as ops
-from comfyui_w8a8.ops.selfcheck import noise
 from support import targets
 
-kernels = pytest.importorskip("comfyui_w8a8.kernels.qk_rope", reason="needs Triton")
+kernels = pytest.importorskip("comfyui_w8a8.kernels.qk_rope.qk_rope_triton", reason="needs Triton")
 
 
 def by_complex_numbers(x, weight, eps, angles):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.sparse_expand import sparse_expand
+from comfyui_w8a8.kernels.sparse.expand_triton import sparse_expand
 from comfyui_w8a8.ops import sparsity
 
 

@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import nvrtc
-from comfyui_w8a8.kernels.device import Card
-from comfyui_w8a8.kernels.sparse_expand import sparse_expand
-from comfyui_w8a8.kernels.sparse_tiles import WGMMA_TILES, Variant, best_tile, mma_tiles
+from comfyui_w8a8.kernels.runtime import nvrtc
+from comfyui_w8a8.kernels.runtime.device import Card
+from comfyui_w8a8.kernels.sparse.expand_triton import sparse_expand
+from comfyui_w8a8.kernels.sparse.tiles import WGMMA_TILES, Variant, best_tile, mma_tiles
 from support import targets
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.obstacle() is not None, reason=str(nvrtc.obstacle()))

@@ -5,13 +5,17 @@ import re
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import act_quant_cuda, gemm_block_hopper, gemm_hopper, nvrtc, project_cuda
-from comfyui_w8a8.kernels.act_quant import act_quant
-from comfyui_w8a8.kernels.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm_dense import gemm_dense
-from comfyui_w8a8.kernels.project import project_codes
-from comfyui_w8a8.kernels.prologue import PLAIN, Prologue
-from comfyui_w8a8.kernels.tuning import BUCKETS, candidates
+from comfyui_w8a8.kernels.blockscale import gemm_hopper as gemm_block_hopper
+from comfyui_w8a8.kernels.gemm import dense_hopper as gemm_hopper
+from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.tuning import BUCKETS, candidates
+from comfyui_w8a8.kernels.lora import down_cuda as project_cuda
+from comfyui_w8a8.kernels.lora.down_triton import project_codes
+from comfyui_w8a8.kernels.quantize import quantize_cuda as act_quant_cuda
+from comfyui_w8a8.kernels.quantize.prologue import PLAIN, Prologue
+from comfyui_w8a8.kernels.quantize.quantize_triton import act_quant
+from comfyui_w8a8.kernels.runtime import nvrtc
 from support import targets
 
 needs_nvrtc = pytest.mark.skipif(nvrtc.obstacle() is not None, reason=str(nvrtc.obstacle()))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import weight_only as portable
-from comfyui_w8a8.kernels import weight_only_cuda
+from comfyui_w8a8.kernels.weight_only import matmul_cuda as weight_only_cuda
+from comfyui_w8a8.kernels.weight_only import matmul_triton as portable
 from comfyui_w8a8.ops.engines.weight_only import parts
 from comfyui_w8a8.ops.schemes import dequantize
 from comfyui_w8a8.ops.schemes.weight_only import layout_of

@@ -5,7 +5,9 @@ import re
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import nvrtc, weight_only, weight_only_cuda
+from comfyui_w8a8.kernels.runtime import nvrtc
+from comfyui_w8a8.kernels.weight_only import matmul_cuda as weight_only_cuda
+from comfyui_w8a8.kernels.weight_only import matmul_triton as weight_only
 from comfyui_w8a8.ops.engines.weight_only import parts
 from comfyui_w8a8.ops.schemes.weight_only import layout_of
 from support import lowbit, targets

@@ -11,10 +11,10 @@ from comfy.ldm.modules import attention
 from comfy.text_encoders import t5
 from torch import nn
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.fused import guard
 from comfyui_w8a8.ops.runner import Runner
-from comfyui_w8a8.ops.selfcheck import noise
 from support import blocks, models, patching
 
 Linear = comfy.ops.manual_cast.Linear

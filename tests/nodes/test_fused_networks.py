@@ -8,8 +8,8 @@ from comfy.ldm.krea2.model import SingleStreamDiT
 from comfy.ldm.lumina.model import NextDiT
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
-from comfyui_w8a8.ops.selfcheck import noise
 from support import blocks, models
 
 # fmt: off

@@ -13,9 +13,9 @@ from comfy.ldm.flux import layers, math
 from comfy.ldm.modules import attention
 
 from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.nodes.host.copy_tree import copy_tree
 from comfyui_w8a8.nodes.host.fused import steps
 from comfyui_w8a8.nodes.host.layer import quantized_layers
-from comfyui_w8a8.nodes.host.twin import copy_tree
 from support import blocks, models
 
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from comfyui_w8a8.kernels.runtime.log import warn_once
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import input_act
-from comfyui_w8a8.ops.selfcheck import noise, warn_once
 from support import models
 from support.patching import flux, kernel_calls, layers, patch, sample, with_lora
 

@@ -16,8 +16,8 @@ import torch
 from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from comfy_extras.nodes_hooks import SetClipHooks
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
-from comfyui_w8a8.ops.selfcheck import noise
 from support import models
 from support.patching import gain, kernel_calls, layers
 

@@ -10,8 +10,8 @@ import torch
 from comfy_extras.nodes_lora_extract import LORAType, calc_lora_model
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSubtract
 
-from comfyui_w8a8.nodes.host import applied
-from comfyui_w8a8.nodes.host.merging import baked_weight
+from comfyui_w8a8.nodes.host.lora import state as applied
+from comfyui_w8a8.nodes.host.lora.merging import baked_weight
 from comfyui_w8a8.ops.schemes import dequantize
 from support import models
 from support.patching import (

@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from comfyui_w8a8.kernels import prologue
+from comfyui_w8a8.kernels.quantize import prologue
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host.layer import QLinear
 from comfyui_w8a8.ops.feed import Feed, Sink
-from comfyui_w8a8.ops.selfcheck import noise
 from support import models, vram_modes
 from support.patching import flux, kernel_calls, layers, patch, sample, vram_budget, with_lora
 

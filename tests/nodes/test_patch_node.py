@@ -12,7 +12,7 @@ import torch
 
 import comfyui_w8a8
 from comfyui_w8a8.nodes.patch import W8A8Patch
-from comfyui_w8a8.ops.options import Options
+from comfyui_w8a8.ops.convert.options import Options
 from comfyui_w8a8.ops.schemes import SCHEMES
 from support import models
 from support.patching import flux, kernel_calls, layers, patch, patch_report, sample, with_lora

@@ -5,10 +5,10 @@ import comfy.sd
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.device import card
-from comfyui_w8a8.nodes.host.loading import load_model
-from comfyui_w8a8.nodes.host.saving import save_patcher
-from comfyui_w8a8.ops.options import Options
+from comfyui_w8a8.kernels.runtime.device import card
+from comfyui_w8a8.nodes.host.files.loading import load_model
+from comfyui_w8a8.nodes.host.files.saving import save_patcher
+from comfyui_w8a8.ops.convert.options import Options
 from comfyui_w8a8.ops.sparsity import magnitude_mask
 from support import models
 from support.patching import gain, kernel_calls, layers, patch, sample, vram_budget, with_lora

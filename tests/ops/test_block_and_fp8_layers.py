@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.device import Card
+from comfyui_w8a8.kernels.runtime.device import Card
 from comfyui_w8a8.ops.dispatch import choose
 from comfyui_w8a8.ops.engines import block, dequant, fp8
 from comfyui_w8a8.ops.feed import Feed, Sink

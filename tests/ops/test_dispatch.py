@@ -6,13 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_w8a8.kernels import device as devices
-from comfyui_w8a8.kernels import disk_cache, tuning
+from comfyui_w8a8.kernels.gemm import tuning
+from comfyui_w8a8.kernels.runtime import device as devices
+from comfyui_w8a8.kernels.runtime import disk_cache
+from comfyui_w8a8.kernels.runtime.log import warn_once
 from comfyui_w8a8.ops import dispatch
 from comfyui_w8a8.ops.engines import dense, int_mm
 from comfyui_w8a8.ops.engines.base import Engine
 from comfyui_w8a8.ops.schemes import plan_format
-from comfyui_w8a8.ops.selfcheck import failure, warn_once
+from comfyui_w8a8.ops.selfcheck import failure
 
 GPU = torch.device("cuda", 0)
 FORMAT = plan_format("int8_convrot", 512, 512)
@@ -100,7 +102,7 @@ def test_a_full_card_is_not_held_against_a_kernel():
 
 
 def test_rocm_does_not_reuse_a_32_bit_variant_for_a_large_storage(monkeypatch):
-    from comfyui_w8a8.kernels.project import _launcher
+    from comfyui_w8a8.kernels.lora.down_triton import _launcher
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
     launcher = _launcher(torch.device("cpu"), 32, 2)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops.library.fp8 import fp8_quant, gemm_fp8
-from comfyui_w8a8.ops.selfcheck import noise
 
 E4M3 = torch.float8_e4m3fn
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

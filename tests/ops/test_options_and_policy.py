@@ -2,8 +2,8 @@
 
 import pytest
 
-from comfyui_w8a8.ops.options import Options
-from comfyui_w8a8.ops.policy import LayerInfo, plan_layers
+from comfyui_w8a8.ops.convert.options import Options
+from comfyui_w8a8.ops.convert.policy import LayerInfo, plan_layers
 
 BLOCKS = [f"blocks.{i}.{part}" for i in (0, 1, 10) for part in ("attn.Q", "mlp.0")]
 

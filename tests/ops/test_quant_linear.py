@@ -9,13 +9,13 @@ from torch import nn
 from torch.nn import functional
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels import prologue
-from comfyui_w8a8.kernels.prologue import ACTIVATIONS
-from comfyui_w8a8.kernels.rotation import hadamard
+from comfyui_w8a8.kernels.quantize import prologue
+from comfyui_w8a8.kernels.quantize.prologue import ACTIVATIONS
+from comfyui_w8a8.kernels.quantize.rotation import hadamard
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import dense as library
 from comfyui_w8a8.ops.library.linear import linear_op
-from comfyui_w8a8.ops.selfcheck import noise
 from comfyui_w8a8.ops.weights import TENSOR_FIELDS, LowRank
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -214,7 +214,8 @@ def test_opcheck():
 def test_new_token_counts_compile_and_search_nothing(dtype, monkeypatch):
     import triton
 
-    from comfyui_w8a8.kernels import driver, tuning
+    from comfyui_w8a8.kernels.gemm import tuning
+    from comfyui_w8a8.kernels.runtime import driver
 
     _, layer = pair(k=1024, n=2048, dtype=dtype)
     for tokens in (*range(1, 18), 100, 600, 2000):

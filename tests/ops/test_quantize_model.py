@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from comfyui_w8a8 import QuantLinear, quantize_model
-from comfyui_w8a8.ops.selfcheck import noise
+from comfyui_w8a8.kernels.runtime.table import noise
 
 
 def mlp():

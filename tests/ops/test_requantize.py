@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.rotation import apply_blocks
+from comfyui_w8a8.kernels.quantize.rotation import apply_blocks
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops import sparsity
-from comfyui_w8a8.ops.requantize import requantize
+from comfyui_w8a8.ops.convert.requantize import requantize
 from comfyui_w8a8.ops.schemes import SCHEMES, dequantize, plan_format, quantize
-from comfyui_w8a8.ops.selfcheck import noise
 
 N, K = 512, 1024
 

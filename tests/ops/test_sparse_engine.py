@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.device import Card, card
+from comfyui_w8a8.kernels.runtime.device import Card, card
 from comfyui_w8a8.ops import sparsity
 from comfyui_w8a8.ops.engines import sparse
 from comfyui_w8a8.ops.feed import Feed, Sink

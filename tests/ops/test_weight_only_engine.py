@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels import driver, weight_only_cuda
-from comfyui_w8a8.kernels import weight_only as portable
+from comfyui_w8a8.kernels.runtime import driver
+from comfyui_w8a8.kernels.weight_only import matmul_cuda as weight_only_cuda
+from comfyui_w8a8.kernels.weight_only import matmul_triton as portable
 from comfyui_w8a8.ops.engines import weight_only as engine
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.schemes import dequantize, plan_format, quantize

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from comfyui_w8a8 import QuantLinear, quantize_model
-from comfyui_w8a8.kernels.packing import pack, unpack
+from comfyui_w8a8.kernels.weight_only.packing import pack, unpack
 from comfyui_w8a8.ops.library import weight_only as ops
 from comfyui_w8a8.ops.schemes import dequantize, quantize
 from comfyui_w8a8.ops.schemes.weight_only import minifloat_values, mismatch

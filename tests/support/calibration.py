@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from comfyui_w8a8 import calibrate
-from comfyui_w8a8.ops.losses import decibels
+from comfyui_w8a8.ops.convert.losses import decibels
 
 
 class Stack(nn.Module):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 def run_files(folder, output):
     """By file: the latent with a LoRA, and whether dynamic VRAM can read every layer's codes from the disk."""
-    from comfyui_w8a8.nodes.host.loading import Options, load_model
-    from comfyui_w8a8.nodes.host.saving import save_patcher
+    from comfyui_w8a8.nodes.host.files.loading import Options, load_model
+    from comfyui_w8a8.nodes.host.files.saving import save_patcher
     from support import models
     from support.patching import layers, sample, with_lora
 

@@ -81,11 +81,11 @@ def _main(path, name, arch):
     from support import bootstrap
 
     bootstrap.load_pack()
-    from comfyui_w8a8.kernels import device, launch
+    from comfyui_w8a8.kernels.runtime import device, triton_launch
 
     facts, records = device.Card(arch, arch, 64, TARGETS[arch]), []
     device.card = lambda _: facts  # before any kernel module imports it by name
-    launch.Launcher.__call__ = lambda self, _, grid, *args: records.append(_compile(self, args, arch))
+    triton_launch.Launcher.__call__ = lambda self, _, grid, *args: records.append(_compile(self, args, arch))
     spec = importlib.util.spec_from_file_location("launches", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

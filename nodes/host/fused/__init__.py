@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import comfy.model_management
 from torch import nn
 
-from ....ops.selfcheck import log
+from ....kernels.runtime.log import log
 from ..layer import QLinear
 from . import feed_forward, shared_input
 from .block import Plan, fused_class

@@ -13,8 +13,8 @@ import comfy.model_management
 import torch
 from torch import Tensor, nn
 
-from ....kernels.device import is_capturing
-from ....ops.selfcheck import log, warn_once
+from ....kernels.runtime.device import is_capturing
+from ....kernels.runtime.log import log, warn_once
 from .check import check, keys_in_source
 from .fusion import Fusion, StepAside, require
 from .guard import Guard, stock_class

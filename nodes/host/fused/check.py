@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ....ops.selfcheck import log
+from ....kernels.runtime.log import log
 from .fusion import Fusion, Samples, StepAside
 from .guard import attributes, is_linear, stock_class, syntax
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ....kernels.prologue import ACTIVATIONS
+from ....kernels.quantize.prologue import ACTIVATIONS
 from ....ops.feed import Feed
 from . import steps
 from .fusion import Fusion, Samples, require

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....ops.selfcheck import noise
+from ....kernels.runtime.table import noise
 from .guard import stock_class
 
 BATCH = 2  # of the test calls: one item would hide a mistake in broadcasting

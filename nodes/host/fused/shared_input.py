@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....kernels.device import is_capturing
+from ....kernels.runtime.device import is_capturing
 from ....ops.feed import Feed
 from ..layer import QLinear
 from .block import subclass

@@ -1,0 +1,1 @@
+"""A LoRA's down-projection, taken from a quantized input."""

@@ -1,0 +1,1 @@
+"""RMSNorm and RoPE on queries and keys."""

@@ -1,0 +1,1 @@
+"""What every kernel needs: the card's facts, compiling, launching and memory."""

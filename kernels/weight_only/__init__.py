@@ -1,0 +1,1 @@
+"""Quantized weights against float inputs: a matmul for a few tokens, and dequantizing for many."""

@@ -1,0 +1,102 @@
+"""The linear layers of a ComfyUI model as its loader left them: float, FP8, ComfyUI's own INT8, or something else."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import comfy.ops
+import torch
+from comfy_kitchen.tensor import QuantizedTensor, TensorCoreFP8Layout, TensorWiseINT8Layout
+from torch import Tensor
+
+from ...ops.convert.policy import LayerInfo
+from ...ops.weights import QuantWeight, WeightFormat
+from .combined import is_group
+from .layer import unhooked
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def linears(root: torch.nn.Module) -> dict[str, Any]:
+    """Every linear layer under `root`, by name. ComfyUI's mixed-precision one is not an `nn.Linear`."""
+    return {
+        name: module
+        for name, module in root.named_modules()
+        if all(hasattr(module, part) for part in ("in_features", "out_features", "weight")) and not is_group(module)
+    }
+
+
+def describe(root: torch.nn.Module) -> list[LayerInfo]:
+    """`linears(root)` for the planner, each with the reason why it cannot be replaced, if there is one."""
+    owners = Counter(id(parameter) for module in root.modules() for parameter in module._parameters.values())
+    return [
+        LayerInfo(name, layer.out_features, layer.in_features, _obstacle(layer, owners[id(layer.weight)] > 1))
+        for name, layer in linears(root).items()
+    ]
+
+
+def stored_int8(layer: Any) -> QuantWeight | None:
+    """The layer's codes and scales, uncopied, if it is one of ComfyUI's own INT8 layers."""
+    weight = layer.weight
+    if not _has_layout(weight, TensorWiseINT8Layout):
+        return None
+    params = weight.params
+    rotation = params.convrot_groupsize if params.convrot else 0
+    scale = params.scale.float()
+    scheme = "int8_convrot" if rotation else "int8_tensor" if scale.numel() == 1 else "int8_row"
+    fmt = WeightFormat(scheme, layer.out_features, layer.in_features, rotation)
+    return QuantWeight(fmt, weight._qdata, scale.reshape(()) if scale.numel() == 1 else scale.reshape(-1, 1))
+
+
+def float_weight(layer: Any, device: torch.device) -> Tensor:
+    """The layer's [N, K] weight on `device`, decoded if it is stored in FP8 with a scale or in INT8."""
+    weight: Tensor = layer.weight.detach().to(device)
+    return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
+
+
+def weight_bytes(layer: Any) -> int:
+    """What the layer's weight takes now, scales included."""
+    weight = layer.weight
+    if isinstance(weight, QuantizedTensor):
+        return sum(tensor.nbytes for tensor in weight.state_dict().values())
+    return 0 if weight is None else int(weight.nbytes)
+
+
+def _has_layout(weight: Any, layout: type) -> bool:
+    return isinstance(weight, QuantizedTensor) and issubclass(weight.layout_cls, layout)
+
+
+def _obstacle(layer: Any, tied: bool) -> str:
+    weight = layer.weight
+    if weight is None or weight.is_meta:
+        return "has no weights loaded"
+    if isinstance(weight, QuantizedTensor):
+        if reason := _quantized_obstacle(layer):
+            return reason
+    elif type(weight) not in _PLAIN_TYPES or not weight.is_floating_point():
+        return f"left in another pack's format ({type(weight).__name__}, {weight.dtype})"
+    if tuple(weight.shape) != (layer.out_features, layer.in_features):
+        return "not a single matrix"
+    if not hasattr(layer, "comfy_cast_weights"):
+        return "not one of ComfyUI's layers"
+    if not _runs_stock_code(layer):
+        return "has a forward of its own"
+    return "shares its weight with another module" if tied else ""
+
+
+def _quantized_obstacle(layer: Any) -> str:
+    weight = layer.weight
+    if not (_has_layout(weight, TensorWiseINT8Layout) or _has_layout(weight, TensorCoreFP8Layout)):
+        return f"left to ComfyUI in its stored format ({getattr(layer, 'quant_format', weight._layout_cls)})"
+    if getattr(weight.params, "transposed", False) or getattr(weight.params, "tiled", False):
+        return "left to ComfyUI, which has reordered its codes"
+    if getattr(layer, "pre_quant_scale", None) is not None:
+        return "left to ComfyUI, which scales its input"
+    return "its file asks for a full-precision matmul" if getattr(layer, "_full_precision_mm_config", False) else ""
+
+
+def _runs_stock_code(layer: Any) -> bool:
+    methods = (getattr(type(layer), name, None) for name in ("forward", "forward_comfy_cast_weights", "_forward"))
+    stock = all(method is None or method.__module__ == comfy.ops.__name__ for method in methods)
+    return stock and unhooked(layer) and not layer._modules

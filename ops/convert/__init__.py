@@ -1,0 +1,1 @@
+"""Converting layers: the options, the choice of formats, rounding and the report."""

@@ -1,0 +1,112 @@
+"""Which layer gets which format, from names and shapes alone, for any architecture."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..schemes import SCHEMES, plan_format
+from ..schemes.base import UnfitShapeError
+from ..schemes.weight_only import GROUP_SIZES, GROUPED
+from ..weights import WeightFormat
+from .globs import matches
+from .options import FLOAT, Options
+from .sparse_policy import choose_pruned
+from .target import meet_target
+
+# Small layers whose error reaches every token or flips a discrete choice. Matched against whole dotted names.
+_SENSITIVE = {
+    "embedder": re.compile(
+        r"embed|(^|[._])emb([._]|$)|timestep|guidance|patchify|(^|\.)(img|txt|time|vector)_in(\.|$)"
+    ),
+    "output head": re.compile(r"(^|[._])head(\.|$)|(^|\.)(final_layer|classifier|pooler)(\.|$)"),
+    "router": re.compile(r"router|gate_logits|(^|\.)gating(\.|$)"),
+    "conditioning adapter": re.compile(r"(^|\.)(llm_adapter|refiner_blocks)\."),
+}
+# A number that is not the last part: `blocks.3.q` is in a block, `time_mlp.0` is not.
+_IN_BLOCK = re.compile(r"(^|\.)\d+\.")
+
+
+class LayerInfo(NamedTuple):
+    name: str
+    out_features: int
+    in_features: int
+    obstacle: str = ""  # why the caller cannot replace this layer, whatever the options
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    name: str
+    out_features: int
+    in_features: int
+    format: WeightFormat | None  # None: the layer stays as it is
+    backend: str = "auto"  # what to ask the Runner for
+    reason: str = ""  # why it stays, or why it did not get what was asked
+    overridden: bool = False  # the user named its scheme, so a quality target may not change it
+
+
+class Plan(NamedTuple):
+    layers: list[LayerPlan]  # in the order given
+    warnings: list[str]
+
+
+def _sensitive(layer: LayerInfo, has_blocks: bool) -> str:
+    name = layer.name.lower()
+    for kind, pattern in _SENSITIVE.items():
+        if pattern.search(name):
+            return kind
+    if name.rpartition(".")[2] == "gate" and layer.out_features * 4 <= layer.in_features:
+        return "router"  # a gated MLP's `gate` is at least as wide as its input
+    return "outside the repeated blocks" if has_blocks and not _IN_BLOCK.search(name) else ""
+
+
+def _plan_layer(layer: LayerInfo, options: Options, has_blocks: bool) -> LayerPlan:
+    name, n, k, obstacle = layer
+
+    def stays(reason: str) -> LayerPlan:
+        return LayerPlan(name, n, k, None, reason=reason)
+
+    if obstacle:
+        return stays(obstacle)
+    if any(matches(glob, name) for glob in options.exclude):
+        return stays("excluded")
+    override = next((scheme for glob, scheme in reversed(options.overrides) if matches(glob, name)), None)
+    if override == FLOAT:
+        return stays("set to float in overrides")
+    if override is None and (kind := _sensitive(layer, has_blocks)):
+        return stays(f"sensitive: {kind}")
+    if min(n, k) < max(options.min_features, 1):
+        return stays(f"narrower than min_features ({options.min_features})")
+    scheme, _, group_size = (override or options.scheme).partition(":")
+    try:
+        fmt = plan_format(scheme, n, k)
+    except UnfitShapeError as error:
+        return stays(str(error))
+    if scheme in GROUPED:
+        fmt = replace(fmt, group=GROUP_SIZES.get(group_size or options.group_size, fmt.group))
+    reasons = [] if fmt.scheme == scheme else [f"{scheme} does not fit {k} input features"]
+    backend = options.backend
+    if backend != "auto" and backend not in SCHEMES[fmt.scheme].backends:
+        reasons.append(f"not {backend}: it cannot run {fmt.scheme}")
+        backend = "auto"
+    return LayerPlan(name, n, k, fmt, backend, "; ".join(reasons), override is not None)
+
+
+def plan_layers(layers: Sequence[LayerInfo], options: Options) -> Plan:
+    """Decide for all the linear layers of one model at once.
+
+    In falling order of say: `exclude`, `min_features`, the last matching override, the built-in rule. Where
+    numbered blocks hold most of the weights, the built-in rule keeps everything outside them in float.
+    """
+    balance = sum(n * k * (1 if _IN_BLOCK.search(name) else -1) for name, n, k, _ in layers)
+    globs = [("exclude", glob) for glob in options.exclude] + [("overrides", glob) for glob, _ in options.overrides]
+    warnings = [
+        f"{option}: {glob!r} matches no linear layer."
+        + ("" if "*" in glob else f" To match a part of a name, write '*{glob}*'.")
+        for option, glob in globs
+        if not any(matches(glob, layer.name) for layer in layers)
+    ]
+    plans = choose_pruned([_plan_layer(layer, options, balance > 0) for layer in layers], options, warnings)
+    return Plan(meet_target(plans, options, warnings), warnings)

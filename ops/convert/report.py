@@ -1,0 +1,105 @@
+"""What a conversion did, as records and as text."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from ...kernels.runtime.log import log
+from ..runner import Runner
+from ..weights import QuantWeight
+from .losses import Loss, describe
+from .options import FLOAT
+from .policy import LayerPlan
+
+_FELL_BACK = "Fell back"
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    name: str
+    scheme: str  # "float" for a layer that was left as it was
+    backend: str  # empty for such a layer
+    reason: str  # why it was left, or why it fell back
+    out_features: int
+    in_features: int
+    bytes_before: int
+    bytes_after: int
+    sparse: bool = False
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+@dataclass
+class Report:
+    layers: list[LayerRecord] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # closing lines, such as what was fused
+    other_bytes: int = 0  # the model's tensors that are not weights of linear layers
+    losses: list[Loss] = field(default_factory=list)  # what pruning and calibration did to each layer
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
+    def log_warnings(self) -> None:
+        for warning in self.warnings:
+            if not warning.startswith(_FELL_BACK):  # the dispatcher has logged those
+                log.warning("W8A8: %s", warning)
+
+    def add_loss(self, loss: Loss) -> None:
+        """Record it, and bring up to date the warnings and notes that sum up all the losses."""
+        stale = describe(self.losses)
+        self.losses.append(loss)
+        for lines, old, new in zip((self.warnings, self.notes), stale, describe(self.losses), strict=True):
+            lines[:] = [line for line in lines if line not in old] + new
+
+    def add_float(self, plan: LayerPlan, nbytes: int) -> None:
+        shape = plan.out_features, plan.in_features
+        self.layers.append(LayerRecord(plan.name, FLOAT, "", plan.reason, *shape, nbytes, nbytes))
+
+    def add_quantized(
+        self, runner: Runner, weight: QuantWeight, bytes_before: int, device: torch.device, reason: str = ""
+    ) -> None:
+        """Record a layer with the backend that it gets on `device`, the one that it will compute on."""
+        choice, fmt = runner.choice(device), weight.format
+        if choice.reason:
+            self.warn(f"{_FELL_BACK} to {choice.backend} ({choice.reason}).")
+        reason = "; ".join(filter(None, (reason, choice.reason)))
+        sizes = fmt.out_features, fmt.in_features, bytes_before, weight.nbytes
+        self.layers.append(LayerRecord(runner.name, fmt.scheme, choice.backend, reason, *sizes, fmt.sparse))
+
+    @property
+    def quantized(self) -> list[LayerRecord]:
+        return [layer for layer in self.layers if layer.scheme != FLOAT]
+
+    @property
+    def bytes_before(self) -> int:
+        return self.other_bytes + sum(layer.bytes_before for layer in self.layers)
+
+    @property
+    def bytes_after(self) -> int:
+        return self.other_bytes + sum(layer.bytes_after for layer in self.layers)
+
+    def __str__(self) -> str:
+        lines = [f"Warning: {warning}" for warning in self.warnings]
+        if not self.quantized:
+            lines.append("Warning: no layer was quantized.")
+        before, after = self.bytes_before, self.bytes_after
+        lines.append(f"Quantized {len(self.quantized)} of {len(self.layers)} linear layers.")
+        lines.append(f"Weights: {format_bytes(before)} -> {format_bytes(after)} ({after / (before or 1):.0%}).")
+        groups: dict[str, list[str]] = defaultdict(list)
+        for layer in sorted(self.layers, key=lambda layer: layer.scheme == FLOAT):
+            how = layer.scheme + (" 2:4" if layer.sparse else "") + (f" on {layer.backend}" if layer.backend else "")
+            groups[f"{how} ({layer.reason})" if layer.reason else how].append(layer.name)
+        for title, names in groups.items():
+            examples = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+            lines.append(f"{len(names):>5} {title}" + ("" if len(names) == len(self.quantized) else f": {examples}"))
+        return "\n".join(lines + self.notes)
