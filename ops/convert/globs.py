@@ -6,22 +6,23 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from fnmatch import translate
-from functools import lru_cache
+from functools import cache
 
 _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
-_INVISIBLE = re.compile("[\ufeff\u200b]")
 _DECORATION = re.compile(r"""^-\s+|^\[\s*(?=["'])|(?<=["']),?\s*\]$""")  # a bullet, or a pasted list's brackets
-_SEPARATOR = re.compile(r"[,;\u3001](?![\d\s,.-]*[\]}])")  # but not inside a set of numbers
-# `[10-12]`, `[0,5]`, `{0..3,7}`. As a class of characters, `[10-12]` would pick 0, 1 and 2 without a word.
-_NUMBERS = re.compile(r"[\[{](\s*\d+(?:\s*(?:,|-|\.\.)\s*\d+)+\s*)[\]}]")
-_MOST_PATTERNS = 10_000
+_ENTRY = re.compile(r"(?:[\[{][^\[\]{}]*[\]}]|[^,;\u3001])+")  # commas separate entries, but not inside brackets
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_SET = re.compile(r"([\[{][^\[\]{}]*\d[^\[\]{}]*[\]}])")  # brackets with a digit in them
+_RANGE = re.compile(r"(\d{1,4})(?:\s*(?:[-~\u2010-\u2015\u2212\u301c]|\.\.\.?)\s*(\d{1,4}))?(?:[\s,;|\u3001]+|$)")
+# Classes of characters, as in any glob. Digits in a row are one inside a word (`linear[12]`), and as `[02]` or `[135]`.
+_CLASS = re.compile(r"\[!?(\d+|(\w-\w|[a-z_.]|\d(?=[a-z_])|(?<=[a-z_])\d)+)\]")
+_CLASS_AS_PART = re.compile(r"\[!?(0\d+|(?=\d{3})1?2?3?4?5?6?7?8?9?|(\d-\d){2,}|.*[a-z_].*)\]")
 
 
 def _entries(text: str) -> list[str]:
-    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))  # full-width letters and signs
+    text = unicodedata.normalize("NFKC", re.sub("[\0\ufeff\u200b]", "", text))  # full-width letters and signs
     lines = (_DECORATION.sub("", line.partition("#")[0].strip()) for line in text.splitlines())
-    return [entry.strip() for line in lines for entry in _SEPARATOR.split(line) if entry.strip()]
+    return [entry.strip() for line in lines for entry in _ENTRY.findall(line) if entry.strip()]
 
 
 def _word(text: str) -> str:
@@ -37,7 +38,7 @@ def parse_exclude(value: str | Iterable[str] | None) -> tuple[str, ...]:
     for entry in entries:
         if "=" in entry:
             raise ValueError(f"exclude takes layer-name globs alone. Put {entry!r} in overrides.")
-    return tuple(glob for entry in entries if (glob := _word(entry)))
+    return tuple(glob for entry in entries if (glob := _word(entry)) and _pattern(glob))
 
 
 def parse_overrides(value: str | Mapping[str, str] | Iterable[tuple[str, str]] | None) -> tuple[tuple[str, str], ...]:
@@ -47,33 +48,37 @@ def parse_overrides(value: str | Mapping[str, str] | Iterable[tuple[str, str]] |
     pairs = []
     for entry in value.items() if isinstance(value, Mapping) else value or ():
         parts = [_word(str(part)) for part in (entry.split("=") if isinstance(entry, str) else entry)]
-        if len(parts) != 2 or not all(parts):
+        if len(parts) != 2 or not all(parts) or not _pattern(parts[0]):
             raise ValueError(f"overrides: cannot read {entry!r}. Write one `glob = scheme` or `glob = float` a line.")
         pairs.append((parts[0], parts[1]))
     return tuple(pairs)
 
 
-def _spelled_out(glob: str) -> list[str]:
-    """One glob for each choice from its sets of numbers."""
-    found = _NUMBERS.search(glob)
-    if found is None:
-        return [glob]
-    bounds = [[int(number) for number in re.findall(r"\d+", part)] for part in found[1].split(",")]
-    tails = _spelled_out(glob[found.end() :])
-    if sum(max(pair) - min(pair) + 1 for pair in bounds) * len(tails) > _MOST_PATTERNS:
-        raise ValueError(f"The glob {glob!r} lists over {_MOST_PATTERNS} numbers. Use * in their place.")
-    numbers = [number for pair in bounds for number in range(min(pair), max(pair) + 1)]
-    return [f"{glob[: found.start()]}{number}{tail}" for number in numbers for tail in tails]
+def _set_pattern(before: str, text: str, after: str) -> str:
+    """The regular expression for one `_SET`, given the text around it."""
+    whole_part = before.endswith((".", "block")) and after.startswith((".", "*"))
+    if _CLASS.fullmatch(text) and (not whole_part or _CLASS_AS_PART.fullmatch(text)):
+        return translate(text)[:-2]  # less the anchor at its end
+    numbers = text[1:-1].lstrip("!^").strip()
+    if _RANGE.sub("", numbers):
+        raise ValueError(f"Cannot read {text!r} in exclude or overrides. Write block numbers as [3], [0,5] or [10-12].")
+    bounds = [sorted((int(first), int(last or first))) for first, last in _RANGE.findall(numbers)]
+    choice = "|".join(str(number) for low, high in bounds for number in range(low, high + 1))
+    return rf"(?<!\d)(?!(?:{choice})(?!\d))\d+" if text[1] in "!^" else f"(?:{choice})"
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _pattern(glob: str) -> re.Pattern[str]:
-    globs = _spelled_out(_PREFIX.sub("", glob).removesuffix(".weight").removesuffix("."))
-    return re.compile("|".join(translate(one + below) for one in globs for below in ("", ".*")))
+    """Raises ValueError for a set of numbers that it cannot read, so parsing calls it too."""
+    parts = _SET.split(_PREFIX.sub("", glob).removesuffix(".weight").removesuffix(".") + ".")
+    pattern = translate("\0".join(parts[::2]) + "*")
+    for at in range(1, len(parts), 2):
+        pattern = pattern.replace("\0", _set_pattern("." + "".join(parts[:at]), parts[at], parts[at + 1]), 1)
+    return re.compile(pattern)
 
 
 def matches(glob: str, name: str) -> bool:
     """Whether a parsed glob names this layer or a module above it, with or without `diffusion_model.`."""
-    pattern, bare = _pattern(glob), _PREFIX.sub("", name.lower())
+    pattern, bare = _pattern(glob), _PREFIX.sub("", name.lower()) + "."
     # The dot lets `*.img_in` find a top-level layer, as it would with the prefix in front.
     return bool(pattern.match(bare) or pattern.match("." + bare))
