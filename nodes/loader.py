@@ -7,8 +7,9 @@ from typing import Any
 import folder_paths
 from comfy_api.latest import io
 
+from ..ops.convert.options import Options
 from .host.files.loading import load_model
-from .options import CATEGORY, option_inputs, read_options, report_output, report_socket
+from .options import CATEGORY, option_inputs, report_output, report_socket
 
 _FOLDER = "diffusion_models"
 
@@ -16,6 +17,13 @@ _FOLDER = "diffusion_models"
 class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> io.Schema:
+        requantize = io.Boolean.Input(
+            "requantize",
+            default=False,
+            optional=True,
+            tooltip="Off: a file that is already INT8 or scaled FP8 is opened as it is. On: it is decoded and "
+            "quantized as the options say, which rounds twice. Turn it on to run a scaled FP8 file in INT8.",
+        )
         return io.Schema(
             node_id="W8A8Loader",
             display_name="W8A8 Load Diffusion Model",
@@ -31,20 +39,12 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
                     tooltip="A file in models/diffusion_models: float, FP8 or INT8. A scaled FP8 file stays FP8 unless "
                     "requantize is on.",
                 ),
-                *option_inputs(),
-                # Saved workflows store values by position: a shared option that is added later must come after this.
-                io.Boolean.Input(
-                    "requantize",
-                    default=False,
-                    optional=True,
-                    tooltip="Off: a file that is already INT8 or scaled FP8 is opened as it is. On: it is decoded and "
-                    "quantized as the options say, which rounds twice. Turn it on to run a scaled FP8 file in INT8.",
-                ),
+                *option_inputs(group_size=requantize),
             ],
             outputs=[io.Model.Output(tooltip="The quantized model."), report_socket()],
         )
 
     @classmethod
     def execute(cls, unet_name: str, requantize: bool = False, **widgets: Any) -> io.NodeOutput:
-        options = read_options(**widgets)
+        options = Options.of(**widgets)
         return report_output(*load_model(folder_paths.get_full_path_or_raise(_FOLDER, unet_name), options, requantize))

@@ -17,8 +17,19 @@ Calibration = io.Custom("W8A8_CALIBRATION")
 _LARGEST_WIDTH = 1 << 20
 
 
-def option_inputs() -> list[io.Input]:
-    """Saved workflows store widget values by position, so a new input goes last."""
+def option_inputs(**after: io.Input) -> list[io.Input]:
+    """The shared options, with each of a node's own inputs right after the option that its keyword names.
+
+    Saved workflows store widget values by position. So a new option goes last in `_shared_inputs`, and a node's own
+    input names the option that was last when it was added, which fixes its place for good.
+    """
+    inputs = _shared_inputs()
+    for name, own in after.items():
+        inputs.insert([item.id for item in inputs].index(name) + 1, own)
+    return inputs
+
+
+def _shared_inputs() -> list[io.Input]:
     default = Options()
     advanced: dict[str, Any] = {"optional": True, "advanced": True}
     return [
@@ -124,10 +135,6 @@ def option_inputs() -> list[io.Input]:
             **advanced,
         ),
     ]
-
-
-def read_options(**widgets: Any) -> Options:
-    return Options.of(**widgets)
 
 
 def report_socket() -> io.Output:

@@ -6,8 +6,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..ops.convert.options import Options
 from .host.patching import patch_model
-from .options import CATEGORY, option_inputs, read_options, report_output, report_socket
+from .options import CATEGORY, option_inputs, report_output, report_socket
 
 
 class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
@@ -27,4 +28,4 @@ class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
-        return report_output(*patch_model(model, read_options(**widgets)))
+        return report_output(*patch_model(model, Options.of(**widgets)))

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .convert.options import Options
-from .convert.policy import LayerInfo, plan_layers
-from .convert.report import Report
-from .convert.weight import quantize_layer
+from .convert.pipeline import Conversion
+from .convert.torch_layers import torch_source
 from .float_view import FloatView
 from .runner import Runner
 from .schemes import dequantize
@@ -40,13 +39,18 @@ class QuantLinear(nn.Module):
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> QuantLinear:
         """Quantize one layer, whatever its size. Takes the options of `quantize_model`; `linear` is not changed."""
-        chosen = Options.of(**{"min_features": 0, **options})
-        (plan,) = plan_layers([LayerInfo("", linear.out_features, linear.in_features)], chosen).layers
-        report = Report()
-        weight = quantize_layer(linear.weight, plan, chosen, report=report)
-        report.log_warnings()
-        bias = None if linear.bias is None else linear.bias.detach().clone()
-        return cls(weight, bias, Runner("", weight.format, plan.backend, chosen.situ), linear.weight.dtype)
+        conversion = Conversion([torch_source("", linear)], Options.of(**{"min_features": 0, **options}))
+        if (plan := conversion.plans[""]).format is None:
+            raise ValueError(f"This layer cannot be quantized: {plan.reason}.")
+        layer = cls._replacing(linear, None if linear.bias is None else linear.bias.detach().clone(), conversion, "")
+        conversion.finish().log_warnings()
+        return layer
+
+    @classmethod
+    def _replacing(cls, linear: nn.Linear, bias: Tensor | None, conversion: Conversion, name: str) -> QuantLinear:
+        weight = conversion.weight(name)
+        runner = Runner(name, weight.format, conversion.plans[name].backend, conversion.options.situ)
+        return cls(weight, bias, runner, linear.weight.dtype)
 
     @property
     def quant_weight(self) -> QuantWeight:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import comfy.ops
@@ -10,7 +11,8 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor, TensorCoreFP8Layout, TensorWiseINT8Layout
 from torch import Tensor
 
-from ...ops.convert.policy import LayerInfo
+from ...ops.convert.layers import LayerInfo, LayerSource, Placement, StoredCodes
+from ...ops.linear_layers import linear_layers
 from ...ops.weights import QuantWeight, WeightFormat
 from .combined import is_group
 from .layer import unhooked
@@ -19,12 +21,8 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def linears(root: torch.nn.Module) -> dict[str, Any]:
-    """Every linear layer under `root`, by name. ComfyUI's mixed-precision one is not an `nn.Linear`."""
-    return {
-        name: module
-        for name, module in root.named_modules()
-        if all(hasattr(module, part) for part in ("in_features", "out_features", "weight")) and not is_group(module)
-    }
+    """Every linear layer under `root` by name, without the groups that ComfyUI joins some of them into."""
+    return {name: layer for name, layer in linear_layers(root).items() if not is_group(layer)}
 
 
 def describe(root: torch.nn.Module) -> list[LayerInfo]:
@@ -34,6 +32,14 @@ def describe(root: torch.nn.Module) -> list[LayerInfo]:
         LayerInfo(name, layer.out_features, layer.in_features, _obstacle(layer, owners[id(layer.weight)] > 1))
         for name, layer in linears(root).items()
     ]
+
+
+def loaded_source(info: LayerInfo, layer: Any, placement: Placement) -> LayerSource:
+    """A layer whose weight ComfyUI has loaded, as the source of a conversion."""
+    codes, stored = None if info.obstacle else stored_int8(layer), None
+    if codes is not None:
+        stored = StoredCodes(codes.format, lambda: codes, "stored codes kept", "requantized from INT8")
+    return LayerSource(info, weight_bytes(layer), partial(float_weight, layer), placement, stored)
 
 
 def stored_int8(layer: Any) -> QuantWeight | None:

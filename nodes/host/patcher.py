@@ -23,6 +23,7 @@ from comfy.patcher_extension import CallbacksMP
 
 from ...ops.convert.options import Options
 from ...ops.convert.report import Report
+from ...ops.convert.weight import offloaded
 from ...ops.weights import QuantWeight
 from . import usage
 from .carry_over import carry_over
@@ -34,7 +35,6 @@ from .layout import LAYOUT_NAME, ExportedWeight, wrap
 from .lora.branches import SortedPatches, same_patches, side_bytes, sort_patches
 from .lora.merging import patched_float
 from .lora.state import AppliedPatches
-from .progress import offloaded
 
 if TYPE_CHECKING:
     from comfy.model_patcher import ModelPatcher as _Base

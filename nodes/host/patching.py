@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
 import torch
 
-from ...ops.convert.globs import matches
+from ...ops.convert.layers import Placement
 from ...ops.convert.options import Options
-from ...ops.convert.policy import LayerPlan, plan_layers
+from ...ops.convert.pipeline import Conversion
 from ...ops.convert.report import Report
-from ...ops.convert.weight import quantize_layer
-from ...ops.weights import QuantWeight
 from .carry_over import carry_over, check_order
 from .copy_tree import clone_onto, copy_tree, make_pristine
 from .layer import QLinear, quantized_layers
-from .linears import describe, float_weight, linears, stored_int8, weight_bytes
+from .linears import describe, linears, loaded_source, weight_bytes
 from .patcher import adopt
-from .progress import Progress, conversion_device, offloaded
-
-_KEPT = "stored codes kept"
+from .progress import Progress, conversion_device
 
 
 def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
@@ -32,10 +29,15 @@ def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
         )
     make_pristine(patcher)
     check_order(patcher)
-    layers = linears(patcher.model)
-    plans, warnings = plan_layers(describe(patcher.model), options)
-    report = Report(warnings=warnings)
-    replacements = _convert(patcher, layers, plans, options, report)
+    layers, where = linears(patcher.model), placement(patcher)
+    sources = [loaded_source(info, layers[info.name], where) for info in describe(patcher.model)]
+    conversion = Conversion(sources, options)
+    if options.calibration is not None and (kept := sum(plan.as_stored for plan in conversion.plans.values())):
+        conversion.report.warn(
+            f"{kept} layers keep the INT8 codes that they came with, so the calibration and quality_target do not "
+            "apply to them. Start from the float model."
+        )
+    replacements, report = convert_layers(patcher, conversion)
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_before
     if not replacements:
         return patcher.clone(), report
@@ -60,47 +62,23 @@ def compute_dtype(patcher: Any) -> torch.dtype:
     return forced if forced in (torch.float16, torch.bfloat16) else torch.float32
 
 
-def _convert(
-    patcher: Any, layers: dict[str, Any], plans: list[LayerPlan], options: Options, report: Report
-) -> dict[torch.nn.Module, torch.nn.Module]:
-    device = conversion_device(plans, options)
-    dtype = compute_dtype(patcher)
-    progress = Progress(len(plans))
+def placement(patcher: Any) -> Placement:
+    return Placement(patcher.offload_device, (patcher.load_device, compute_dtype(patcher)))
+
+
+def convert_layers(
+    patcher: Any, conversion: Conversion, leave: Callable[[Any], None] = lambda layer: None
+) -> tuple[dict[torch.nn.Module, torch.nn.Module], Report]:
+    """The replacement for each layer that is quantized, and the report. `leave` is called with each other layer."""
+    layers, dtype = linears(patcher.model), compute_dtype(patcher)
+    device, progress = conversion_device(conversion.workspace_bytes), Progress(len(conversion.plans))
     replacements: dict[torch.nn.Module, torch.nn.Module] = {}
-    kept = 0
-    for plan in plans:
+    for name, plan in conversion.plans.items():
         progress.step()
-        source = layers[plan.name]
+        layer = layers[name]
         if plan.format is None:
-            report.add_float(plan, weight_bytes(source))
-            continue
-        weight, reason = _weight_for(source, plan, options, device, report)
-        weight = offloaded(weight, patcher.offload_device)
-        layer = QLinear(plan.name, weight, source.bias, dtype, plan.backend, options.situ)
-        report.add_quantized(layer.runner, layer.quant, weight_bytes(source), patcher.load_device, reason)
-        replacements[source] = layer
-        kept += reason == _KEPT
-    if kept and options.calibration is not None:
-        report.warn(
-            f"{kept} layers keep the INT8 codes that they came with, so the calibration and quality_target do not "
-            "apply to them. Start from the float model."
-        )
-    return replacements
-
-
-def _weight_for(
-    source: Any, plan: LayerPlan, options: Options, device: torch.device, report: Report
-) -> tuple[QuantWeight, str]:
-    """The layer's quantized weight, and what the report should say about it."""
-    stored = stored_int8(source)
-    if stored is not None and not _asks_for_new_codes(plan, stored, options):
-        return stored, _KEPT
-    weight = quantize_layer(float_weight(source, device), plan, options, device, report)
-    return weight, "; ".join(filter(None, (plan.reason, "" if stored is None else "requantized from INT8")))
-
-
-def _asks_for_new_codes(plan: LayerPlan, stored: QuantWeight, options: Options) -> bool:
-    """Default options ask for nothing: they must not change what a quantized file computes."""
-    assert plan.format is not None
-    chosen = options.scheme != Options().scheme or any(matches(glob, plan.name) for glob, _ in options.overrides)
-    return plan.format.sparse or (chosen and plan.format.scheme != stored.format.scheme)
+            leave(layer)
+        else:
+            weight = conversion.weight(name, device)
+            replacements[layer] = QLinear(name, weight, layer.bias, dtype, plan.backend, conversion.options.situ)
+    return replacements, conversion.finish(lambda name: weight_bytes(layers[name]))

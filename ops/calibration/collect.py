@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.runtime.memory import row_chunks
-from .hooks import input_hook, linear_layers
+from ..linear_layers import linear_layers
+from .hooks import input_hook
 from .sensitivity import measure_sensitivity
 from .statistics import EXCERPT_ROWS, Calibration, LayerStats, encode_rows, excerpt, short_name
 
@@ -123,7 +124,7 @@ def calibrate(
         raise ValueError(f"earlier must be a result of calibrate, not {type(earlier).__name__}.")
     if not memory_gb > 0 or probes < 0 or probe_call < 0:
         raise ValueError("memory_gb must be above 0, and probes and probe_call 0 or more.")
-    layers = {short_name(name): layer for name, layer in linear_layers(module).items()}
+    layers = {short_name(name): layer for name, layer in linear_layers(module).items() if layer.weight is not None}
     if not layers:
         raise ValueError(f"{type(module).__name__} has no linear layer to calibrate.")
     for name, layer in layers.items():

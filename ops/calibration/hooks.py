@@ -1,4 +1,4 @@
-"""Finding linear layers of any make, and getting at their inputs."""
+"""Getting at a layer's inputs, however it is called."""
 
 from __future__ import annotations
 
@@ -7,19 +7,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-
-
-def linear_layers(module: nn.Module) -> dict[str, Any]:
-    """By their attributes, since neither ComfyUI's mixed-precision layers nor ours are `nn.Linear`."""
-    return {
-        name: layer
-        for name, layer in module.named_modules()
-        if hasattr(layer, "in_features") and hasattr(layer, "out_features") and _has_weight(layer)
-    }
-
-
-def _has_weight(layer: nn.Module) -> bool:
-    return hasattr(type(layer), "weight") or getattr(layer, "weight", None) is not None
 
 
 def input_hook(layer: nn.Module, function: Callable[[Tensor], Tensor | None]) -> RemovableHandle:

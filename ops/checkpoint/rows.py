@@ -12,18 +12,18 @@ import torch
 from ..weights import WeightFormat
 from .container import Entry
 from .contents import StoredLayer
-from .sources import Source
+from .sources import FileWeight
 
 _ROW_FIELDS = ("codes", "scale", "zero", "meta", "up")
 
 
 class Rows(NamedTuple):
-    source: Source
+    source: FileWeight
     start: int
     stop: int
 
 
-def join(parts: Sequence[Rows]) -> Source:
+def join(parts: Sequence[Rows]) -> FileWeight:
     """A quantized layer if all the parts are stored alike, else a float weight. Nothing large is read yet."""
     first = parts[0]
     if len(parts) == 1 and first.stop - first.start == first.source.shape[0]:

@@ -1,80 +1,58 @@
-"""Deciding, for each weight of a file, whether to keep its codes or to make new ones."""
+"""A file's weights as the sources of a conversion."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
+from ..convert.layers import LayerInfo, LayerSource, Placement, StoredCodes
 from ..convert.options import Options
-from ..convert.policy import LayerPlan
-from ..convert.report import Report
-from ..convert.weight import quantize_layer
-from ..schemes import SCHEMES
-from ..schemes.block import TILED
+from ..convert.pipeline import Conversion
+from ..convert.stored import Keep
 from ..schemes.fp8 import FP8_SCHEMES
-from ..weights import QuantWeight
 from .container import CheckpointError, Entry
 from .contents import Checkpoint, StoredLayer
 
-Source = Entry | StoredLayer
-_AS_STORED = "as stored"
+FileWeight = Entry | StoredLayer
 _CONVERSION_OPTIONS = ("exclude", "overrides", "min_features", "group_size", "calibration")
 
 # glibc keeps the holes that each layer's temporaries leave between the results, which can double a load's memory.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def keeps_codes(source: Source, plan: LayerPlan, requantize: bool) -> bool:
-    return isinstance(source, StoredLayer) and (not requantize or plan.format == source.format)
+def file_source(info: LayerInfo, weight: FileWeight, placement: Placement) -> LayerSource:
+    def read(device: torch.device) -> Tensor:
+        if _trim_heap is not None:
+            _trim_heap(0)
+        return (weight.decoded(device) if isinstance(weight, StoredLayer) else weight).read()
+
+    stored = None
+    if isinstance(weight, StoredLayer):
+        stored = StoredCodes(weight.format, weight.load, f"as stored, {weight.layout}", f"decoded from {weight.layout}")
+    return LayerSource(info, weight.nbytes, read, placement, stored)
 
 
-def settle(checkpoint: Checkpoint, source: Source, plan: LayerPlan, options: Options, requantize: bool) -> LayerPlan:
-    """The plan with the format that the layer will really have. Unless asked to, no option changes a quantized file."""
-    if not isinstance(source, StoredLayer):
-        as_chosen = checkpoint.quantized and not requantize and plan.format is not None
-        return replace(plan, format=None, reason=_AS_STORED) if as_chosen else plan
-    if not keeps_codes(source, plan, requantize):
-        return replace(plan, reason="; ".join(filter(None, (plan.reason, f"decoded from {source.layout}"))))
-    fmt = source.format
-    if options.scheme == TILED and fmt.scheme == "int8_block128":  # the same weights; only activations differ
-        fmt = replace(fmt, scheme=TILED)
-    runs = options.backend in SCHEMES[fmt.scheme].backends and (fmt.sparse or options.backend != "sparse")
-    reason = f"{_AS_STORED}, {source.layout}"
-    if runs or options.backend == "auto":
-        return replace(plan, format=fmt, backend=options.backend, reason=reason)
-    return replace(plan, format=fmt, backend="auto", reason=f"{reason}; not {options.backend}")
+def file_conversion(
+    checkpoint: Checkpoint, sources: Iterable[LayerSource], options: Options, requantize: bool, switch: str
+) -> Conversion:
+    """Without `requantize`, no option changes a quantized file. `switch` is how the user turns that on."""
+    keep = Keep.EVERYTHING if checkpoint.quantized and not requantize else Keep.IF_PLANNED
+    conversion = Conversion(sources, options, keep, partial(CheckpointError, checkpoint.path))
+    conversion.report.warnings[:0] = checkpoint.warnings
+    if keep is Keep.EVERYTHING:
+        _explain_kept(conversion, switch)
+    return conversion
 
 
-def quantized_weight(
-    checkpoint: Checkpoint,
-    source: Source,
-    plan: LayerPlan,
-    options: Options,
-    requantize: bool,
-    device: torch.device,
-    report: Report,
-) -> QuantWeight:
-    """The weight, on the CPU, for a settled plan that has a format. New codes are made on `device`."""
-    assert plan.format is not None
-    if isinstance(source, StoredLayer) and keeps_codes(source, plan, requantize):
-        return replace(source.load(), format=plan.format)
-    if _trim_heap is not None:
-        _trim_heap(0)
-    weight = (source.decoded(device) if isinstance(source, StoredLayer) else source).read()
-    try:
-        return quantize_layer(weight, plan, options, device, report).to("cpu")
-    except ValueError as error:
-        raise CheckpointError(checkpoint.path, str(error)) from error
-
-
-def explain_kept(plans: Iterable[LayerPlan], options: Options, switch: str, report: Report) -> None:
-    """Say which options did not apply to a quantized file's settled plans, and that `switch` would make them."""
-    default = Options()
-    as_stored = [plan for plan in plans if plan.reason.startswith(_AS_STORED)]
+def _explain_kept(conversion: Conversion, switch: str) -> None:
+    """Say which options did not apply, and that `switch` would make them."""
+    options, default, report = conversion.options, Options(), conversion.report
+    as_stored = [plan for plan in conversion.plans.values() if plan.as_stored]
     schemes = [plan.format.scheme for plan in as_stored if plan.format]
     other = [scheme for scheme in schemes if scheme != options.scheme]
     asked = (other and options.scheme != default.scheme) or options.backend == "sparse"

@@ -6,36 +6,31 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..linear import QuantLinear
-from ..runner import Runner
+from ..linear_layers import is_linear
+from .layers import LayerSource, StoredCodes
 from .options import Options
-from .policy import LayerInfo, plan_layers
+from .pipeline import Conversion
 from .report import Report
-from .weight import quantize_layer
+from .torch_layers import own_obstacle, torch_source
 
 # These read a child's weight and never call the child.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
-def _obstacle(layer: nn.Linear | QuantLinear, parent: nn.Module, owners: dict[int, set[int]]) -> str:
+def _source(name: str, layer: Any, parent: nn.Module, owners: dict[int, set[int]]) -> LayerSource:
     if isinstance(layer, QuantLinear):
-        return "already quantized"
-    if type(layer.weight) not in (nn.Parameter, Tensor) or not layer.weight.is_floating_point():
-        return f"foreign weight type ({type(layer.weight).__name__}, {layer.weight.dtype})"
-    if layer.weight.dtype == torch.float64:
-        return "computes in float64"
-    if {*layer._parameters, *layer._buffers} != {"weight", "bias"}:
-        return "has tensors besides its weight and bias"
-    if layer.weight.shape != (layer.out_features, layer.in_features):
-        return "its weight does not have the shape that the layer states"
-    if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer) or layer._modules:
-        return "has a forward of its own"
-    if isinstance(parent, _WEIGHT_READERS):
-        return f"{type(parent).__name__} uses its weight directly"
-    return "shares its weight with another module" if len(owners[id(layer.weight)]) > 1 else ""
+        weight, reason = layer.quant_weight, "already quantized"
+        stored = StoredCodes(weight.format, lambda: weight, reason, backend=layer.runner.backend)
+        return torch_source(name, layer, reason)._replace(nbytes=weight.nbytes, stored=stored)
+    obstacle = own_obstacle(layer)
+    if not obstacle and isinstance(parent, _WEIGHT_READERS):
+        obstacle = f"{type(parent).__name__} uses its weight directly"
+    if not obstacle and len(owners[id(layer.weight)]) > 1:
+        obstacle = "shares its weight with another module"
+    return torch_source(name, layer, obstacle)
 
 
 def _keep_hooks(old: nn.Module, new: nn.Module) -> None:
@@ -52,32 +47,26 @@ def quantize_model(module: nn.Module, **options: Any) -> Report:
     if isinstance(module, nn.Linear):
         raise ValueError("A bare nn.Linear cannot be replaced in place. Use QuantLinear.from_linear.")
     owners: dict[int, set[int]] = defaultdict(set)
-    paths: dict[nn.Linear | QuantLinear, list[str]] = defaultdict(list)
+    paths: dict[Any, list[str]] = defaultdict(list)
     for path, child in module.named_modules(remove_duplicate=False):
         for parameter in child.parameters(recurse=False):
             owners[id(parameter)].add(id(child))
-        if isinstance(child, nn.Linear | QuantLinear):
+        if is_linear(child, wrappers=isinstance(child, nn.Linear)):
             paths[child].append(path)
-    infos = []
-    for layer, (name, *_) in paths.items():
-        parent = module.get_submodule(name.rpartition(".")[0])
-        infos.append(LayerInfo(name, layer.out_features, layer.in_features, _obstacle(layer, parent, owners)))
-    plans, warnings = plan_layers(infos, chosen)
-
-    report = Report(warnings=warnings)
+    layers = {names[0]: layer for layer, names in paths.items()}
+    sources = [
+        _source(name, layer, module.get_submodule(name.rpartition(".")[0]), owners) for name, layer in layers.items()
+    ]
+    conversion = Conversion(sources, chosen)
     replacements = {}
-    for layer, plan in zip(paths, plans, strict=True):
-        if isinstance(layer, QuantLinear):
-            kept = layer.quant_weight
-            report.warn("Some layers were already quantized, and keep their scheme and backend.")
-            report.add_quantized(layer.runner, kept, kept.nbytes, kept.codes.device, plan.reason)
-        elif plan.format is None:
-            report.add_float(plan, layer.weight.nbytes)
-        else:
-            weight = quantize_layer(layer.weight, plan, chosen, report=report)
-            runner = Runner(plan.name, weight.format, plan.backend, chosen.situ)
-            replacements[layer] = QuantLinear(weight, layer.bias, runner, layer.weight.dtype).train(layer.training)
-            report.add_quantized(runner, weight, layer.weight.nbytes, layer.weight.device, plan.reason)
+    for name, plan in conversion.plans.items():
+        layer = layers[name]
+        if plan.as_stored:
+            conversion.report.warn("Some layers were already quantized, and keep their scheme and backend.")
+            conversion.weight(name)
+        elif plan.format is not None:
+            replacements[layer] = QuantLinear._replacing(layer, layer.bias, conversion, name).train(layer.training)
+    report = conversion.finish()
     report.other_bytes = sum(t.nbytes for t in chain(module.parameters(), module.buffers())) - report.bytes_before
 
     for layer, replacement in replacements.items():

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from ..schemes import SCHEMES, plan_format
 from ..schemes.base import UnfitShapeError
 from ..schemes.weight_only import GROUP_SIZES, GROUPED
-from ..weights import WeightFormat
 from .globs import matches
+from .layers import LayerInfo, LayerPlan
 from .options import FLOAT, Options
 from .sparse_policy import choose_pruned
 from .target import meet_target
@@ -27,29 +26,6 @@ _SENSITIVE = {
 }
 # A number that is not the last part: `blocks.3.q` is in a block, `time_mlp.0` is not.
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")
-
-
-class LayerInfo(NamedTuple):
-    name: str
-    out_features: int
-    in_features: int
-    obstacle: str = ""  # why the caller cannot replace this layer, whatever the options
-
-
-@dataclass(frozen=True)
-class LayerPlan:
-    name: str
-    out_features: int
-    in_features: int
-    format: WeightFormat | None  # None: the layer stays as it is
-    backend: str = "auto"  # what to ask the Runner for
-    reason: str = ""  # why it stays, or why it did not get what was asked
-    overridden: bool = False  # the user named its scheme, so a quality target may not change it
-
-
-class Plan(NamedTuple):
-    layers: list[LayerPlan]  # in the order given
-    warnings: list[str]
 
 
 def _sensitive(layer: LayerInfo, has_blocks: bool) -> str:
@@ -94,8 +70,8 @@ def _plan_layer(layer: LayerInfo, options: Options, has_blocks: bool) -> LayerPl
     return LayerPlan(name, n, k, fmt, backend, "; ".join(reasons), override is not None)
 
 
-def plan_layers(layers: Sequence[LayerInfo], options: Options) -> Plan:
-    """Decide for all the linear layers of one model at once.
+def plan_layers(layers: Sequence[LayerInfo], options: Options) -> tuple[list[LayerPlan], list[str]]:
+    """The plans for all the linear layers of one model, in the order given, and warnings.
 
     In falling order of say: `exclude`, `min_features`, the last matching override, the built-in rule. Where
     numbered blocks hold most of the weights, the built-in rule keeps everything outside them in float.
@@ -109,4 +85,4 @@ def plan_layers(layers: Sequence[LayerInfo], options: Options) -> Plan:
         if not any(matches(glob, layer.name) for layer in layers)
     ]
     plans = choose_pruned([_plan_layer(layer, options, balance > 0) for layer in layers], options, warnings)
-    return Plan(meet_target(plans, options, warnings), warnings)
+    return meet_target(plans, options, warnings), warnings

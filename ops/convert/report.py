@@ -5,16 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-import torch
-
 from ...kernels.runtime.log import log
-from ..runner import Runner
-from ..weights import QuantWeight
-from .losses import Loss, describe
+from .losses import Loss
 from .options import FLOAT
-from .policy import LayerPlan
-
-_FELL_BACK = "Fell back"
 
 
 @dataclass(frozen=True)
@@ -28,6 +21,7 @@ class LayerRecord:
     bytes_before: int
     bytes_after: int
     sparse: bool = False
+    kernels: tuple[str, ...] = ()  # what the backend launches for a typical call, in order
 
 
 def format_bytes(count: float) -> str:
@@ -45,36 +39,20 @@ class Report:
     other_bytes: int = 0  # the model's tensors that are not weights of linear layers
     losses: list[Loss] = field(default_factory=list)  # what pruning and calibration did to each layer
 
-    def warn(self, message: str) -> None:
+    def __post_init__(self) -> None:
+        self._logged: set[str] = set()  # not a field: programs pass reports to `asdict` and on to JSON
+
+    def warn(self, message: str, logged: bool = False) -> None:
+        """With `logged`, the message is in the log already."""
         if message not in self.warnings:
             self.warnings.append(message)
+        if logged:
+            self._logged.add(message)
 
     def log_warnings(self) -> None:
         for warning in self.warnings:
-            if not warning.startswith(_FELL_BACK):  # the dispatcher has logged those
+            if warning not in self._logged:
                 log.warning("W8A8: %s", warning)
-
-    def add_loss(self, loss: Loss) -> None:
-        """Record it, and bring up to date the warnings and notes that sum up all the losses."""
-        stale = describe(self.losses)
-        self.losses.append(loss)
-        for lines, old, new in zip((self.warnings, self.notes), stale, describe(self.losses), strict=True):
-            lines[:] = [line for line in lines if line not in old] + new
-
-    def add_float(self, plan: LayerPlan, nbytes: int) -> None:
-        shape = plan.out_features, plan.in_features
-        self.layers.append(LayerRecord(plan.name, FLOAT, "", plan.reason, *shape, nbytes, nbytes))
-
-    def add_quantized(
-        self, runner: Runner, weight: QuantWeight, bytes_before: int, device: torch.device, reason: str = ""
-    ) -> None:
-        """Record a layer with the backend that it gets on `device`, the one that it will compute on."""
-        choice, fmt = runner.choice(device), weight.format
-        if choice.reason:
-            self.warn(f"{_FELL_BACK} to {choice.backend} ({choice.reason}).")
-        reason = "; ".join(filter(None, (reason, choice.reason)))
-        sizes = fmt.out_features, fmt.in_features, bytes_before, weight.nbytes
-        self.layers.append(LayerRecord(runner.name, fmt.scheme, choice.backend, reason, *sizes, fmt.sparse))
 
     @property
     def quantized(self) -> list[LayerRecord]:
@@ -102,4 +80,6 @@ class Report:
         for title, names in groups.items():
             examples = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             lines.append(f"{len(names):>5} {title}" + ("" if len(names) == len(self.quantized) else f": {examples}"))
+        if kernels := dict.fromkeys(kernel for layer in self.layers for kernel in layer.kernels):
+            lines.append(f"Kernels: {', '.join(kernels)}.")
         return "\n".join(lines + self.notes)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ..calibration.estimates import pruning_noise, sensitivities, work
 from ..schemes.int8 import W8A8_SCHEMES
 from ..sparsity import shape_obstacle
-
-if TYPE_CHECKING:
-    from .options import Options
-    from .policy import LayerPlan
+from .layers import LayerPlan
+from .options import Options
 
 # These see one token a picture: pruning them saves no arithmetic, and their error reaches every token.
 _MODULATION = re.compile(r"(^|[._])(mod|modulation|adaln)([._]|$)|norm\w*\.linear$", re.IGNORECASE)
@@ -75,7 +72,6 @@ def choose_pruned(plans: list[LayerPlan], options: Options, warnings: list[str])
             return plan
         if obstacles[plan.name] is None:
             return _pruned(plan)
-        reason = "; ".join(filter(None, (plan.reason, f"not pruned: {obstacles[plan.name]}")))
-        return replace(plan, backend="auto", reason=reason)
+        return plan.because(f"not pruned: {obstacles[plan.name]}", backend="auto")
 
     return [decide(plan) for plan in plans]

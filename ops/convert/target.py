@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..calibration.estimates import format_noise, sensitivities, work
 from ..schemes import plan_format
 from ..weights import WeightFormat
+from .layers import LayerPlan
 from .losses import decibels
-
-if TYPE_CHECKING:
-    from .options import Options
-    from .policy import LayerPlan
+from .options import Options
 
 
 class _Rung(NamedTuple):

@@ -15,10 +15,9 @@ from ..schemes import decode, dequantize, quantize
 from ..schemes.fp8 import static_scale
 from ..sparsity import is_two_four, magnitude_mask
 from ..weights import QuantWeight, WeightFormat
+from .layers import LayerPlan
 from .losses import Loss
 from .options import Options
-from .policy import LayerPlan
-from .report import Report
 
 # A calibration sees a few prompts. One bit of E4M3's exponent is a cheap guard against a louder one.
 _STATIC_HEADROOM = 2.0
@@ -31,20 +30,16 @@ def workspace_bytes(plan: LayerPlan, options: Options) -> int:
 
 
 def quantize_layer(
-    weight: Tensor, plan: LayerPlan, options: Options, device: torch.device | None = None, report: Report | None = None
-) -> QuantWeight:
-    """Quantize a float [N, K] weight on `device`, and return the result on the weight's own device.
-
-    What pruning or a calibration did to it goes into `report`.
-    """
+    weight: Tensor, plan: LayerPlan, options: Options, device: torch.device
+) -> tuple[QuantWeight, Loss | None]:
+    """A float [N, K] weight quantized on `device`, and what pruning or a calibration did to it."""
     fmt = plan.format
-    if fmt is None:
-        raise ValueError(f"Layer {plan.name!r} is planned to stay in float: {plan.reason}.")
+    assert fmt is not None
     if weight.shape != (expected := (fmt.out_features, fmt.in_features)):
         raise ValueError(f"Layer {plan.name!r} states a shape of {expected}, but its weight is {tuple(weight.shape)}.")
     if weight.is_meta:
         raise ValueError(f"Layer {plan.name!r} has no weights loaded: it is on the meta device.")
-    w = weight.detach().to(device or weight.device)
+    w = weight.detach().to(device)
     if w.element_size() == 1:
         w = w.to(torch.bfloat16)  # holds every FP8 value exactly
     if not torch.isfinite(torch.stack(torch.aminmax(w))).all():
@@ -65,9 +60,15 @@ def quantize_layer(
         result = replace(
             result, input_scale=static_scale(w.new_tensor(stats.peak * _STATIC_HEADROOM, dtype=torch.float32))
         )
-    if report is not None and loss is not None:
-        report.add_loss(loss)
-    return result.to(weight.device)
+    return result, loss
+
+
+def offloaded(weight: QuantWeight, device: torch.device) -> QuantWeight:
+    """`weight.to(device)`, for a weight that has just been made."""
+    if device.type != "cpu" or weight.codes.device == device:
+        return weight.to(device)
+    # A download into untouched RAM faults its pages in on one thread. Zeroing them first uses every core.
+    return weight.map(lambda tensor: torch.zeros_like(tensor, device=device).copy_(tensor))
 
 
 def _convert(

@@ -126,7 +126,7 @@ def test_a_full_gpu_gets_a_remedy(w8a8, source, target, monkeypatch):
     def full(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("comfyui_w8a8.ops.checkpoint.sources.quantize_layer", full)
+    monkeypatch.setattr("comfyui_w8a8.ops.convert.pipeline.quantize_layer", full)
     assert "--device cpu" in w8a8("convert", source, target, status=1)
     assert list(target.parent.iterdir()) == [source]
 

@@ -255,7 +255,7 @@ def test_peak_memory_is_near_the_size_of_the_result(name, flux, folder):
 from support import memory
 bootstrap.load_pack()
 bootstrap.use_comfyui(cpu=True)
-from comfyui_w8a8.nodes.host.loading import Options, load_model
+from comfyui_w8a8.nodes.host.files.loading import Options, load_model
 load_model(sys.argv[1], Options(), requantize=True)
 (model, _), peak = memory.peak_growth(lambda: load_model(sys.argv[2], Options(), requantize=True))
 print(peak, model.model_size())

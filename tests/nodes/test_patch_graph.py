@@ -22,7 +22,7 @@ from comfy_extras.nodes_torch_compile import TorchCompileModel
 from comfy_extras.nodes_train import TrainLoraNode
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from comfyui_w8a8.nodes.host import patching
+from comfyui_w8a8.ops.convert import pipeline
 from support import models
 from support.patching import flux, gain, kernel_calls, layers, patch, sample, vram_budget, with_lora
 
@@ -258,7 +258,7 @@ def test_a_rebuild_is_quantized_reads_no_file_and_keeps_loras(monkeypatch):
     lora = models.lora(model) | {f"{LINEAR}.dora_scale": torch.ones(256, 1)}
     styled = with_lora(patch(model), lora)
     expected = sample(styled)
-    monkeypatch.setattr(patching, "quantize_layer", None)
+    monkeypatch.setattr(pipeline, "quantize_layer", None)
     for rebuilt in (styled.deepclone_multigpu(styled.load_device), styled.clone(force_deepcopy=True)):
         assert not set(rebuilt.model.modules()) & set(styled.model.modules())
         assert torch.equal(sample(rebuilt), expected)

@@ -10,7 +10,7 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 
 from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
-from comfyui_w8a8.nodes.host import patching
+from comfyui_w8a8.ops.convert import pipeline
 from support import models
 from support.patching import flux, kernel_calls, layers, patch, patch_report, replaced, sample
 from support.sampler_nodes import sampler_settings
@@ -179,7 +179,7 @@ def test_a_conversion_that_stops_halfway_leaves_the_input_usable(mishap, error):
 
         return quantize_layer
 
-    with replaced(patching, "quantize_layer", failing), pytest.raises(error):
+    with replaced(pipeline, "quantize_layer", failing), pytest.raises(error):
         patch(model)
     assert len(started) == 5
     assert torch.equal(sample(model), expected)

@@ -2,16 +2,17 @@
 
 import pytest
 
+from comfyui_w8a8.ops.convert.layers import LayerInfo
 from comfyui_w8a8.ops.convert.options import Options
-from comfyui_w8a8.ops.convert.policy import LayerInfo, plan_layers
+from comfyui_w8a8.ops.convert.policy import plan_layers
 
 BLOCKS = [f"blocks.{i}.{part}" for i in (0, 1, 10) for part in ("attn.Q", "mlp.0")]
 
 
 def plan(extra=(), **options):
     layers = [LayerInfo(name, 512, 512) for name in BLOCKS] + list(extra)
-    result = plan_layers(layers, Options.of(**options))
-    return {layer.name: layer for layer in result.layers}, result.warnings
+    plans, warnings = plan_layers(layers, Options.of(**options))
+    return {layer.name: layer for layer in plans}, warnings
 
 
 def floats(**options):
@@ -102,7 +103,7 @@ def test_built_in_rule(name, outputs, reason):
 
 
 def test_a_model_without_blocks_is_quantized():
-    layers = plan_layers([LayerInfo("fc1", 512, 256), LayerInfo("2", 256, 512)], Options.of()).layers
+    layers = plan_layers([LayerInfo("fc1", 512, 256), LayerInfo("2", 256, 512)], Options.of())[0]
     assert all(layer.format for layer in layers)
 
 

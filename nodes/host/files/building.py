@@ -1,7 +1,7 @@
 """Having ComfyUI detect and build a model while the weights of its linear layers stay in the file.
 
-ComfyUI gets a stand-in for each such weight, and renames it like any tensor. The layer that it reaches notes which
-weight it stands for, and takes no memory.
+ComfyUI gets a placeholder for each such weight, and renames it like any tensor. The layer that it reaches notes
+which weight it stands for, and takes no memory.
 """
 
 from __future__ import annotations
@@ -19,18 +19,18 @@ from torch import Tensor
 
 from ....ops.checkpoint.container import CheckpointError
 from ....ops.checkpoint.contents import Checkpoint, StoredLayer
-from ....ops.checkpoint.sources import Source
+from ....ops.checkpoint.sources import FileWeight
 
 
-def stand_in(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """Zeros of any shape in the memory of one."""
     return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def shapes_only(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """A state dict that is good enough for ComfyUI to tell the architecture."""
-    shapes = {key: stand_in(entry.shape, entry.dtype) for key, entry in checkpoint.tensors.items()}
-    return shapes | {key: stand_in(layer.shape, torch.int8) for key, layer in checkpoint.layers.items()}
+    shapes = {key: placeholder(entry.shape, entry.dtype) for key, entry in checkpoint.tensors.items()}
+    return shapes | {key: placeholder(layer.shape, torch.int8) for key, layer in checkpoint.layers.items()}
 
 
 def detect(state: dict[str, Tensor], metadata: dict[str, str]) -> Any:
@@ -46,9 +46,9 @@ def build(checkpoint: Checkpoint) -> tuple[Any, dict[torch.nn.Module, str], list
 
     Those are the quantized ones that go to something other than a linear layer, such as an embedding table.
     """
-    sources: dict[str, Source] = {**checkpoint.matrices(), **checkpoint.layers}
+    sources: dict[str, FileWeight] = {**checkpoint.matrices(), **checkpoint.layers}
     patcher, keys = _build(checkpoint, sources, ())
-    # A mapped float weight is its own stand-in, so whatever took it has the real thing.
+    # A mapped float weight is its own placeholder, so whatever took it has the real thing.
     unclaimed = [key for key in sources.keys() - keys.values() if getattr(sources[key], "at_hand", None) is None]
     if unclaimed:
         del patcher, keys
@@ -64,7 +64,7 @@ def fill(layer: Any, weight: Tensor, dynamic: bool) -> None:
 
 
 def _build(
-    checkpoint: Checkpoint, sources: dict[str, Source], real: Collection[str]
+    checkpoint: Checkpoint, sources: dict[str, FileWeight], real: Collection[str]
 ) -> tuple[Any, dict[torch.nn.Module, str]]:
     state = {key: entry.keep() for key, entry in checkpoint.tensors.items() if key not in sources}
     given = {key: _tensor_for(source, key in real) for key, source in sources.items()}
@@ -83,12 +83,12 @@ def _build(
     return patcher, found
 
 
-def _tensor_for(source: Source, real: bool) -> Tensor:
+def _tensor_for(source: FileWeight, real: bool) -> Tensor:
     if isinstance(source, StoredLayer):
-        return source.decoded().read() if real else stand_in(source.shape)
+        return source.decoded().read() if real else placeholder(source.shape)
     if real or source.at_hand is not None:
         return source.keep().detach()  # a new object, so that tied weights are told apart
-    return stand_in(source.shape, source.dtype)
+    return placeholder(source.shape, source.dtype)
 
 
 def _stock_choices(checkpoint: Checkpoint, state: dict[str, Tensor]) -> tuple[torch.dtype, type]:
@@ -126,6 +126,6 @@ def _deferring(operations: Any, waiting: dict[int, str], keys: dict[torch.nn.Mod
                 self.bias.detach().zero_()  # in case the file has none
             others = {key: value for key, value in state.items() if key != f"{prefix}weight"}
             torch.nn.Module._load_from_state_dict(self, others, prefix, *args)  # type: ignore[arg-type]
-            return comfy.utils.set_attr_param(self, "weight", stand_in(shape))  # type: ignore[no-any-return]
+            return comfy.utils.set_attr_param(self, "weight", placeholder(shape))  # type: ignore[no-any-return]
 
     return type("DeferringOperations", (operations,), {"Linear": Linear})

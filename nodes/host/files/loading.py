@@ -15,17 +15,15 @@ from ....ops.checkpoint.container import CheckpointError, Entry, TensorFile, ope
 from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
 from ....ops.checkpoint.names import is_turbo_branch
 from ....ops.checkpoint.reader import read_checkpoint
-from ....ops.checkpoint.sources import Source, explain_kept, keeps_codes, quantized_weight, settle
+from ....ops.checkpoint.sources import FileWeight, file_conversion, file_source
 from ....ops.convert.options import Options
-from ....ops.convert.policy import LayerPlan, plan_layers
+from ....ops.convert.pipeline import Conversion
 from ....ops.convert.report import Report
 from ..copy_tree import clone_onto, copy_tree
-from ..layer import QLinear
-from ..linears import describe, linears, weight_bytes
+from ..linears import describe, linears, loaded_source
 from ..patcher import adopt
-from ..patching import compute_dtype
-from ..progress import Progress, conversion_device
-from .building import build, fill, stand_in
+from ..patching import convert_layers, placement
+from .building import build, fill
 from .renaming import find_network
 
 
@@ -33,30 +31,19 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
     """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
     network = _open(Path(path), requantize)
     patcher, keys, decoded = build(network)
-    layers = linears(patcher.model)
-    report = Report(warnings=list(network.warnings))
+    conversion, weights = _plan(network, patcher, keys, options, requantize)
     if decoded:
         names = ", ".join(map(layer_name, decoded[:3]))
-        report.notes.append(f"{len(decoded)} quantized tensors are no linear layer's, and were decoded: {names}.")
-    jobs = _plan(network, patcher.model, keys, options, requantize, report)
+        note = f"{len(decoded)} quantized tensors are no linear layer's, and were decoded: {names}."
+        conversion.report.notes.append(note)
 
-    converted = (plan for plan, source in jobs if source is not None and not keeps_codes(source, plan, requantize))
-    device, dtype = conversion_device(converted, options), compute_dtype(patcher)
-    progress = Progress(len(jobs))
-    replacements = {}
-    for plan, source in jobs:
-        progress.step()
-        layer = layers[plan.name]
-        if source is None or plan.format is None:
-            if source is not None:
-                weight = source.decoded().read() if isinstance(source, StoredLayer) else source.keep()
-                fill(layer, weight.to(patcher.offload_device), patcher.is_dynamic())
-            report.add_float(plan, weight_bytes(layer))
-            continue
-        quant = quantized_weight(network, source, plan, options, requantize, device, report).to(patcher.offload_device)
-        replacements[layer] = new = QLinear(plan.name, quant, layer.bias, dtype, plan.backend, options.situ)
-        report.add_quantized(new.runner, quant, source.nbytes, patcher.load_device, plan.reason)
-    # A copy, because the model may also hold a layer outside its tree, and would run that with its stand-in.
+    def leave(layer: Any) -> None:
+        if (weight := weights.get(layer)) is not None:
+            tensor = weight.decoded().read() if isinstance(weight, StoredLayer) else weight.keep()
+            fill(layer, tensor.to(patcher.offload_device), patcher.is_dynamic())
+
+    replacements, report = convert_layers(patcher, conversion, leave)
+    # A copy, because the model may also hold a layer outside its tree, and would run that with its placeholder.
     patcher = clone_onto(patcher, copy_tree(patcher.model, replacements)[id(patcher.model)])
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
     patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
@@ -87,38 +74,30 @@ def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
 
 
 def _plan(
-    network: Checkpoint,
-    model: torch.nn.Module,
-    keys: dict[torch.nn.Module, str],
-    options: Options,
-    requantize: bool,
-    report: Report,
-) -> list[tuple[LayerPlan, Source | None]]:
-    """Each linear layer's plan and source. The source is None where ComfyUI has loaded the weight itself."""
-    layers = linears(model)
-    infos = [
-        info._replace(obstacle=info.obstacle or _obstacle(network, keys.get(layers[info.name])))
-        for info in describe(model)
-    ]
-    plans, warnings = plan_layers(infos, options)
-    report.warnings += warnings
-    jobs: list[tuple[LayerPlan, Source | None]] = []
-    for info, plan in zip(infos, plans, strict=True):
-        key = keys.get(layers[plan.name])
+    network: Checkpoint, patcher: Any, keys: dict[torch.nn.Module, str], options: Options, requantize: bool
+) -> tuple[Conversion, dict[torch.nn.Module, FileWeight]]:
+    """The conversion, and the weight of each linear layer that ComfyUI has not loaded itself."""
+    layers, where = linears(patcher.model), placement(patcher)
+    weights: dict[torch.nn.Module, FileWeight] = {}
+    sources = []
+    for info in describe(patcher.model):
+        layer = layers[info.name]
+        key = keys.get(layer)
         if key is None:
-            jobs.append((plan, None))
-        elif not key:
-            if plan.format is not None:
-                raise CheckpointError(network.path, "its weight is missing; is this one shard of several?", plan.name)
-            report.warn(f"The file has no weight for {plan.name}, which is left at zero.")
-            jobs.append((plan, Entry.of(stand_in((plan.out_features, plan.in_features)).contiguous())))
-        else:
-            source = network.layers.get(key) or network.tensors[key]
-            jobs.append((plan if info.obstacle else settle(network, source, plan, options, requantize), source))
-    if not requantize:
-        explain_kept((plan for plan, _ in jobs), options, "Turning on requantize", report)
-    return jobs
+            obstacle = info.obstacle or "ComfyUI rearranges its weight while loading"
+            sources.append(loaded_source(info._replace(obstacle=obstacle), layer, where))
+            continue
+        weights[layer] = (network.layers.get(key) or network.tensors[key]) if key else _zeros(layer.weight.shape)
+        obstacle = info.obstacle or network.fixed.get(key, "")
+        sources.append(file_source(info._replace(obstacle=obstacle), weights[layer], where))
+    conversion = file_conversion(network, sources, options, requantize, "Turning on requantize")
+    for name, plan in conversion.plans.items():
+        if keys.get(layers[name]) == "":
+            if plan.format is not None or plan.as_stored:
+                raise CheckpointError(network.path, "its weight is missing; is this one shard of several?", name)
+            conversion.report.warn(f"The file has no weight for {name}, which is left at zero.")
+    return conversion, weights
 
 
-def _obstacle(network: Checkpoint, key: str | None) -> str:
-    return "ComfyUI rearranges its weight while loading" if key is None else network.fixed.get(key, "")
+def _zeros(shape: tuple[int, ...]) -> Entry:
+    return Entry(torch.bfloat16, tuple(shape), lambda: torch.zeros(shape, dtype=torch.bfloat16))

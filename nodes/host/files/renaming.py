@@ -13,7 +13,7 @@ from ....ops.checkpoint.container import CheckpointError, Entry
 from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
 from ....ops.checkpoint.names import network_prefix, shared_prefixes, stock_renames
 from ....ops.checkpoint.rows import Rows, join
-from ....ops.checkpoint.sources import Source
+from ....ops.checkpoint.sources import FileWeight
 from .building import detect, shapes_only
 
 # A traced row is numbered _FIRST + weight * _STRIDE + row, which uninitialized memory is unlikely to hold.
@@ -49,7 +49,7 @@ def _detected(network: Checkpoint) -> bool:
 
 def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
     """ComfyUI's own conversion, run on row numbers in place of weights, tells which rows make up each new weight."""
-    sources: dict[str, Source] = {**network.matrices(), **network.layers}
+    sources: dict[str, FileWeight] = {**network.matrices(), **network.layers}
     state = {key: entry.keep() for key, entry in network.tensors.items() if key not in sources}
     for index, (key, source) in enumerate(sources.items()):
         state[key] = (torch.arange(source.shape[0]) + (_FIRST + index * _STRIDE))[:, None]
@@ -75,7 +75,7 @@ def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
     return result
 
 
-def _runs(numbers: Tensor, sources: list[Source]) -> list[Rows] | None:
+def _runs(numbers: Tensor, sources: list[FileWeight]) -> list[Rows] | None:
     starts = [0, *(numbers.diff().ne(1).nonzero().flatten() + 1).tolist(), len(numbers)]
     runs = []
     for begin, end in pairwise(starts):

@@ -14,11 +14,12 @@ import comfy.model_management
 from torch import nn
 
 from ....kernels.runtime.log import log
+from ....ops.linear_layers import is_linear
 from ..layer import QLinear
 from . import feed_forward, shared_input
 from .block import Plan, fused_class
 from .fusion import Fusion
-from .guard import PLAIN_VALUES, attributes, is_linear, is_patched, stock_class
+from .guard import PLAIN_VALUES, attributes, is_patched, stock_class
 
 # Our file for each of the host's. Ours is imported only when a model uses theirs, so a host may lack any of them.
 _FAMILIES = {

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ....kernels.runtime.log import log
+from ....ops.linear_layers import is_linear
 from .fusion import Fusion, Samples, StepAside
-from .guard import attributes, is_linear, stock_class, syntax
+from .guard import attributes, stock_class, syntax
 
 EXACT = 3e-5  # float32 on the CPU; the two GELUs are 2e-4 apart
 ROUNDED = 0.05  # a GPU or 16 bits, where the stock block rounds after every step

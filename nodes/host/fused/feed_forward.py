@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from ....kernels.quantize.prologue import ACTIVATIONS
 from ....ops.feed import Feed
+from ....ops.linear_layers import is_linear
 from . import steps
 from .fusion import Fusion, Samples, require
-from .guard import is_linear, stock_class
+from .guard import stock_class
 
 # SiTU is left to `linear_input_act`, where the `situ` option applies.
 _PLAIN = [name for name, act in ACTIVATIONS.items() if not act.gated]

@@ -13,16 +13,14 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.modules import module as registry
 
+from ....ops.linear_layers import is_linear
+
 _HOST_PACKAGES = ("comfy.", "torch.", "einops.")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _LOADER_STATE = re.compile(
     r"_v|_v_.*|_pin.*|_prefetch.*|(weight|bias)(_lowvram)?_function|seed_key|comfy_patched_weights|w8a8_pairs"
 )
 PLAIN_VALUES = (NoneType, bool, int, float, str, FunctionType, BuiltinFunctionType)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return hasattr(module, "in_features") and hasattr(module, "out_features") and not module._modules
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:

@@ -1,0 +1,92 @@
+"""The one conversion behind the nodes, the command and the Python API: plan, quantize, report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import torch
+
+from ..runner import Route, Runner
+from ..weights import QuantWeight
+from .layers import LayerSource
+from .losses import describe
+from .options import FLOAT, Options
+from .policy import plan_layers
+from .report import LayerRecord, Report
+from .stored import Keep, settle
+from .weight import offloaded, quantize_layer, workspace_bytes
+
+_NO_ROUTE = Route("", (), (), ())
+
+
+class Conversion:
+    """Plans all the linear layers of one model when it is made, without reading a weight.
+
+    The caller then takes `weight` for each plan that has a format, puts it where it belongs, and calls `finish`.
+    `error` makes the exception for a fault in the model, so that a file can add its name.
+    """
+
+    def __init__(
+        self,
+        sources: Iterable[LayerSource],
+        options: Options,
+        keep: Keep = Keep.UNLESS_ASKED,
+        error: Callable[[str], Exception] = ValueError,
+    ) -> None:
+        self.sources = {source.info.name: source for source in sources}
+        self.options, self._error = options, error
+        try:
+            plans, warnings = plan_layers([source.info for source in self.sources.values()], options)
+        except ValueError as fault:  # such as another model's calibration
+            raise error(str(fault)) from fault
+        self.plans = {plan.name: settle(self.sources[plan.name], plan, options, keep) for plan in plans}
+        self.report = Report(warnings=warnings)
+        self._records: dict[str, LayerRecord] = {}
+
+    @property
+    def workspace_bytes(self) -> int:
+        """About the most memory that `weight` takes on its device."""
+        new = (plan for plan in self.plans.values() if plan.format is not None and not plan.as_stored)
+        return max((workspace_bytes(plan, self.options) for plan in new), default=0)
+
+    def weight(self, name: str, device: torch.device | None = None) -> QuantWeight:
+        """The layer's weight at its home, with its kernels warmed up. New codes are made on `device`, or at home."""
+        source, plan = self.sources[name], self.plans[name]
+        (home, runs), fmt = source.placement, plan.format
+        assert fmt is not None
+        if plan.as_stored and source.stored is not None:
+            weight = replace(source.stored.load(), format=fmt).to(home)
+        else:
+            weight = offloaded(self._quantize(name, device or home), home)
+        route = Runner(name, fmt, plan.backend, self.options.situ).warm_up(*runs) if runs else _NO_ROUTE
+        for warning in route.warnings:
+            self.report.warn(warning, logged=True)
+        reason = plan.because("; ".join(map(str, route.passed_over))).reason
+        sizes = fmt.out_features, fmt.in_features, source.nbytes, weight.nbytes
+        self._records[name] = LayerRecord(name, fmt.scheme, route.backend, reason, *sizes, fmt.sparse, route.kernels)
+        return weight
+
+    def _quantize(self, name: str, device: torch.device) -> QuantWeight:
+        w = self.sources[name].read(device)
+        try:
+            weight, loss = quantize_layer(w, self.plans[name], self.options, device)
+        except ValueError as fault:
+            raise self._error(str(fault)) from fault
+        if loss is not None:
+            self.report.losses.append(loss)
+        return weight
+
+    def finish(self, float_bytes: Callable[[str], int] | None = None) -> Report:
+        """The report. `float_bytes(name)` is the size of a layer that was not quantized, if that has changed."""
+        report = self.report
+        for name, plan in self.plans.items():
+            if plan.format is None:
+                size = float_bytes(name) if float_bytes else self.sources[name].nbytes
+                shape = plan.out_features, plan.in_features
+                self._records[name] = LayerRecord(name, FLOAT, "", plan.reason, *shape, size, size)
+        report.layers = [self._records[name] for name in self.plans]
+        warnings, notes = describe(report.losses)
+        report.warnings += warnings
+        report.notes += notes
+        return report
