@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.quantize import prologue
 from comfyui_w8a8.kernels.quantize.prologue import ACTIVATIONS
 from comfyui_w8a8.kernels.quantize.rotation import hadamard
+from comfyui_w8a8.kernels.runtime import memory
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import dense as library
@@ -130,7 +130,7 @@ def test_chunks_do_not_change_the_result(backend, monkeypatch):
     _, layer = pair(dtype=torch.float32, backend=backend)
     x = values(100, 256, dtype=torch.float32)
     whole = layer(x)
-    monkeypatch.setattr(prologue, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(memory, "CHUNK_ELEMENTS", 1)
     assert error(layer(x), whole) < 1e-3
 
 
