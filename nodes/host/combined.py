@@ -11,10 +11,8 @@ from typing import Any
 import comfy.ops
 import torch
 
+from .compat import GROUP_LINK
 from .layer import QLinear
-
-GROUP_STATE = frozenset({"_v", "_v_weight"})
-"""A group's attributes that refer to its joined weight in VRAM. They are None while it has none."""
 
 
 def is_group(value: Any) -> bool:
@@ -32,5 +30,5 @@ def disband_groups(root: torch.nn.Module) -> None:
     for group in groups(root):
         if not stock.issuperset(group.linears):
             for member in group.linears:
-                vars(member).pop("_combined_linear", None)
-                member._modules.pop("_combined_linear", None)
+                vars(member).pop(GROUP_LINK, None)
+                member._modules.pop(GROUP_LINK, None)

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import comfy.model_management
 import torch
 
-from .combined import GROUP_STATE, groups, is_group
+from .combined import groups, is_group
+from .compat import GROUP_STATE, RUNTIME_STATE
 from .layer import QLinear
 
-# What ComfyUI's loaders and this pack hang on modules while a model is in use. A new tree starts without it.
-_RUNTIME_STATE = re.compile(
-    r"_v|_v_(signature|weight|bias|block|block_faulted)|_pins|_pin_state|_prefetch|_comfy_graph"
-    r"|(weight|bias)(_lowvram)?_function|comfy_patched_weights|prev_comfy_cast_weights"
-    r"|dynamic_(vbars|pins|patchers)|w8a8_patches|_compiled_call_impl"
-    r"|model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter"
-    r"|current_weight_patches_uuid"
-)
 # Read-only descriptions, which may hold classes and whole state dicts.
 _SHARED = frozenset({"model_config"})
 
@@ -56,7 +48,7 @@ def copy_tree(root: torch.nn.Module, replacements: Mapping[torch.nn.Module, torc
                 state[name] = None
             elif name in _SHARED:
                 state[name] = value
-            elif not _RUNTIME_STATE.fullmatch(name):
+            elif not RUNTIME_STATE.fullmatch(name):
                 state[name] = _copy_or_share(value, memo)
         if hasattr(module, "weight_function"):
             state["weight_function"], state["bias_function"] = [], []

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-import comfy.model_management
 import comfy.ops
 import comfy.utils
 import torch
-from comfy_aimdo import model_vbar
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -18,10 +16,17 @@ from ...ops.feed import Feed, Sink
 from ...ops.runner import Runner
 from ...ops.schemes import dequantize
 from ...ops.weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
-from .layout import LayerTag, unwrap, wrap
+from .layout import LayerTag, is_wrapped, unwrap, wrap
+from .residency import acquire, acquire_float, is_resident, release
 
-_Result = TypeVar("_Result")
-_Compute = Callable[[QuantWeight, "Tensor | None"], _Result]
+
+class Revision:
+    """A count that rises whenever a side branch, a weight or its device changes, so that addresses may have too.
+
+    Dynamic VRAM evicts and refills pages without it rising.
+    """
+
+    count = 0
 
 
 def unhooked(module: torch.nn.Module) -> bool:
@@ -45,6 +50,8 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     quant: QuantWeight
     """`weight` as plain tensors. It follows the Parameter wherever ComfyUI moves it."""
+    registered: QuantizedTensor
+    """The Parameter that `quant` was read from."""
     dtype: torch.dtype
     weight: QuantizedTensor
     bias: Tensor | None
@@ -62,6 +69,8 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self.dtype = dtype
         self.tag = LayerTag(name)
+        self.revision = Revision()
+        self.revisions = [self.revision]  # its own, and those of the modules around it
         self.runner = Runner(name, weight.format, backend, situ)
         self.weight_function: list[Callable[[Tensor], Tensor]] = []
         self.bias_function: list[Callable[[Tensor], Tensor]] = []
@@ -80,6 +89,15 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
         """The plain LoRAs on this layer."""
         return self.tag.side
 
+    def set_side(self, side: LowRank | None) -> None:
+        if side is not self.tag.side:
+            self.tag.side = side
+            self._changed()
+
+    def _changed(self) -> None:
+        for revision in self.revisions:
+            revision.count += 1
+
     @property
     def unhooked(self) -> bool:
         return unhooked(self)
@@ -92,42 +110,36 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
         """x [..., K] -> [..., N]. With `input_act` the layer's input is that activation of x, which may be 2K wide."""
         if self.feed_source is not None and input_act is None and not is_compiling():
             return self.run(self.feed_source(x))
-        if self._begin(x):
+        if is_resident(self, x):
             return self.runner(x, self.quant, self._parameters["bias"], input_act, self.tag.side)
         return self._forward_fetched(x, input_act)
 
     def run(self, feed: Feed, sink: Sink | None = None) -> Tensor:
         """The layer with its neighbouring work fused in; see `Runner.run`. Not for use under torch.compile."""
         x = feed.x
-        if self._begin(x):
+        if is_resident(self, x):
             return self.runner.run(feed, self.quant, self._parameters["bias"], self.tag.side, sink)
         if self._needs_float(x):
             return self._run_float(feed, sink)
-        return self._fetch(x, lambda weight, bias: self.runner.run(feed, weight, bias, self.tag.side, sink))
+        loan = acquire(self, x.device, x.dtype)
+        try:
+            return self.runner.run(feed, loan[0], loan[1], self.tag.side, sink)
+        finally:
+            release(loan)
 
     def run_all(self, calls: Sequence[tuple[Feed, Sink]]) -> None:
         """`run` for each pair, with the weight fetched once. The results are in the sinks' `out`."""
         x = calls[0][0].x
-        if self._begin(x) or self._needs_float(x):
+        if is_resident(self, x) or self._needs_float(x):
             for feed, sink in calls:
                 self.run(feed, sink)
-        else:
-            self._fetch(x, lambda w, bias: [self.runner.run(feed, w, bias, self.side, sink) for feed, sink in calls])
-
-    def _begin(self, x: Tensor) -> bool:
-        """Note the call, and say whether the stored weight and bias can be used as they are."""
-        self.tag.ran = True
-        if not is_compiling():
-            comfy.ops.run_every_op()
-            if self._parameters["weight"] is not self._unwrapped:  # written behind `register_parameter`'s back
-                self.register_parameter("weight", self._parameters["weight"])
-        bias = self._parameters["bias"]
-        device = x.device
-        return (
-            self.quant.codes.device == device
-            and (bias is None or bias.device == device)
-            and not (self.weight_function or self.bias_function or x.requires_grad)
-        )
+            return
+        loan = acquire(self, x.device, x.dtype)
+        try:
+            for feed, sink in calls:
+                self.runner.run(feed, loan[0], loan[1], self.tag.side, sink)
+        finally:
+            release(loan)
 
     def _needs_float(self, x: Tensor) -> bool:
         return bool(self.weight_function) or (x.requires_grad and torch.is_grad_enabled())
@@ -136,77 +148,22 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
     def _forward_fetched(self, x: Tensor, input_act: str | None) -> Tensor:
         if self._needs_float(x):
             return self._run_float(Feed(x, input_act), None)
-        return self._fetch(x, lambda weight, bias: self.runner(x, weight, bias, input_act, self.tag.side))
-
-    def _fetch(self, x: Tensor, compute: _Compute[_Result]) -> _Result:
-        """Run `compute` with the weight and bias on x's device, for as long as ComfyUI lends them."""
-        state = self.__dict__
-        if not self.bias_function:
-            if "_v" not in state:
-                return self._stream(x.device, compute)
-            if self._hold_pages():
-                try:
-                    return compute(unwrap(state["_v_weight"]), state["_v_bias"])
-                finally:
-                    model_vbar.vbar_unpin(state["_v"])
-        # Asking for the weight's own dtype keeps it quantized.
-        weight, bias, loan = self._cast(x, self.dtype)
+        loan = acquire(self, x.device, x.dtype)
         try:
-            if not isinstance(weight, QuantizedTensor):  # dynamic VRAM decodes a layer that is called on the CPU
-                return compute(self.quant, bias)
-            return compute(unwrap(weight), bias)
+            return self.runner(x, loan[0], loan[1], input_act, self.tag.side)
         finally:
-            comfy.ops.uncast_bias_weight(self, weight, bias, loan)
-
-    def _hold_pages(self) -> bool:
-        """Under dynamic VRAM: pin the layer's pages, if they still hold what ComfyUI last put there.
-
-        This is the usual case, and ComfyUI's general path takes several times as long to find that out.
-        """
-        state = self.__dict__
-        filled = state.get("_v_signature")
-        if filled is None or state.get("_v_weight") is None or "_prefetch" in state:
-            return False
-        signature = model_vbar.vbar_fault(state["_v"])
-        if model_vbar.vbar_signature_compare(signature, filled):
-            return True
-        if signature is not None:
-            model_vbar.vbar_unpin(state["_v"])
-        return False
-
-    def _stream(self, device: torch.device, compute: _Compute[_Result]) -> _Result:
-        # Tensor by tensor on ComfyUI's offload stream. Copying the wrapped weight would stall on its scales.
-        memory = comfy.model_management
-        stream = memory.get_offload_stream(device)
-        non_blocking = memory.device_supports_non_blocking(device)
-
-        def upload(tensor: Tensor) -> Tensor:
-            return memory.cast_to(tensor, None, device, non_blocking=non_blocking, stream=stream)  # type: ignore[no-any-return]
-
-        weight, bias = self.quant.map(upload), None if self.bias is None else upload(self.bias)
-        memory.sync_stream(device, stream)
-        try:
-            return compute(weight, bias)
-        finally:
-            if stream is not None:  # it owns these buffers, and must not refill them until the kernels are done
-                stream.wait_stream(memory.current_stream(device))
+            release(loan)
 
     def _run_float(self, feed: Feed, sink: Sink | None) -> Tensor:
         """For training, and for nodes that rewrite the float weight at every call."""
-        weight, bias, loan = self._cast(feed.x, feed.x.dtype)
+        loan = acquire_float(self, feed.x.device, feed.x.dtype)
         try:
-            dense = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight  # the side branch is in it
-            y = torch.nn.functional.linear(feed.dense(), dense, bias)
+            y = torch.nn.functional.linear(feed.dense(), loan[0], loan[1])
         finally:
-            comfy.ops.uncast_bias_weight(self, weight, bias, loan)
+            release(loan)
         if sink is None:
             return y.view(*feed.lead, -1)
         return sink.finish(y) if sink.out is not None else sink.finish(y).view(*feed.lead, -1)
-
-    def _cast(self, x: Tensor, dtype: torch.dtype) -> Any:
-        return comfy.ops.cast_bias_weight(
-            self, None, dtype, x.device, x.dtype, offloadable=True, compute_dtype=x.dtype, want_requant=True
-        )
 
     def store(self, weight: QuantWeight) -> None:
         """Replace the weight. The old one's memory is not written to: other models may share it."""
@@ -216,16 +173,17 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def register_parameter(self, name: str, param: Any) -> None:
         if name == "weight":
-            if getattr(getattr(param, "_params", None), "tag", None) is None:
+            if not is_wrapped(param):
                 raise TypeError(
                     f"W8A8: a node tried to give the quantized layer {self.tag.name} a weight of another kind. "
                     "Move that node before the W8A8 node, or add the layer to `exclude`."
                 )
             quant = unwrap(param)
-            self.__dict__.update(quant=quant, dtype=param.dtype, _unwrapped=param)
+            self.__dict__.update(quant=quant, dtype=param.dtype, registered=param)
             if quant.format != self.runner.format:
                 self.runner = Runner(self.tag.name, quant.format, self.runner.backend, self.runner.situ)
         super().register_parameter(name, param)
+        self._changed()
 
     def convert_weight(self, weight: Tensor, **_: Any) -> Tensor:
         """ComfyUI's hook for reading a weight in order to patch or merge it: float, and without the side branch."""
@@ -266,6 +224,20 @@ for _field in TENSOR_FIELDS:
 
 def quantized_layers(model: torch.nn.Module) -> dict[str, QLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, QLinear)}
+
+
+def revision_of(module: torch.nn.Module) -> Revision:
+    """The `Revision` of a model or a block, which rises with that of any quantized layer in it.
+
+    Keep it, and read its `count`. That of a patcher's whole model also rises when ComfyUI loads, unloads or
+    patches its float weights.
+    """
+    revision: Revision | None = vars(module).get("w8a8_revision")
+    if revision is None:
+        revision = vars(module)["w8a8_revision"] = Revision()
+        for layer in quantized_layers(module).values():
+            layer.revisions.append(revision)
+    return revision
 
 
 def layer_at(model: torch.nn.Module, key: str) -> QLinear | None:

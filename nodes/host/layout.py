@@ -59,14 +59,18 @@ class ExportedWeight(QuantizedTensor):  # type: ignore[misc]
 
     @classmethod
     def of(cls, weight: QuantizedTensor) -> ExportedWeight:
-        return cls(weight._qdata, LAYOUT_NAME, weight._params)
+        return cls(unwrap(weight).codes, LAYOUT_NAME, weight.params)
+
+
+def is_wrapped(value: Any) -> bool:
+    return isinstance(value, QuantizedTensor) and isinstance(value.params, W8A8Params)
 
 
 def unwrap(tensor: QuantizedTensor) -> QuantWeight:
     """The record behind a wrapped weight. It is kept on the tensor, so it never outlives the memory it points at."""
     weight: QuantWeight | None = tensor.__dict__.get("_w8a8_weight")
     if weight is None:
-        weight = tensor._w8a8_weight = _record(tensor._qdata, tensor._params)
+        weight = tensor._w8a8_weight = _record(tensor.state_dict()[""], tensor.params)
     return weight
 
 
@@ -90,7 +94,7 @@ class W8A8Layout(QuantizedLayout):  # type: ignore[misc]
         cls, tensor: Tensor, *, like: QuantizedTensor, stochastic_rounding: int | None = None, **_: Any
     ) -> tuple[Tensor, Any]:
         weight = requantize(tensor, unwrap(like).to(tensor.device), stochastic_rounding or 0)
-        return weight.codes, _params(weight, like.dtype, like._params.tag)
+        return weight.codes, _params(weight, like.dtype, like.params.tag)
 
     @classmethod
     def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:

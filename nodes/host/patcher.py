@@ -17,21 +17,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import comfy.model_management
 import comfy.utils
 import torch
-from comfy.memory_management import vram_aligned_size
 from comfy.model_patcher import LazyCastingParam
 from comfy.patcher_extension import CallbacksMP
 
+from ...kernels.runtime.memory import unrecorded
 from ...ops.convert.options import Options
 from ...ops.convert.report import Report
 from ...ops.convert.weight import offloaded
 from ...ops.weights import QuantWeight
-from . import usage
+from . import compat, residency, usage
 from .carry_over import carry_over
 from .combined import disband_groups
 from .copy_tree import clone_onto, copy_tree, make_pristine
 from .input_act import route_input_act
-from .layer import QLinear, layer_at, quantized_layers
-from .layout import LAYOUT_NAME, ExportedWeight, wrap
+from .layer import QLinear, layer_at, quantized_layers, revision_of
+from .layout import ExportedWeight, is_wrapped, wrap
 from .lora.branches import SortedPatches, same_patches, side_bytes, sort_patches
 from .lora.merging import patched_float
 from .lora.state import AppliedPatches
@@ -100,6 +100,9 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     # Loading and unloading.
 
+    def _float_weights_change(self) -> None:
+        revision_of(self.model).count += 1
+
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         if self.is_clip:
             _unhook_other_encoders(self.model)
@@ -113,6 +116,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             return super().partially_load(device_to, extra_memory, *args, **kwargs)
 
     def load(self, *args: Any, **kwargs: Any) -> Any:
+        self._float_weights_change()
         with self._hiding_patches() as patches:
             self.applied.set_merged(self, patches.merged)
             self.applied.set_side(self, patches.side)
@@ -120,12 +124,16 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             return super().load(*args, **kwargs)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        self._float_weights_change()
+        residency.drop_prefetched()
         with self._hiding_patches():
             return super().partially_unload(*args, **kwargs)
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
         super().unpatch_model(device_to, unpatch_weights)
         if unpatch_weights:
+            self._float_weights_change()
+            residency.drop_prefetched()
             self.applied.set_merged(self, {})
             self.applied.set_side(self, {})
             self.applied.forget_hook_results()
@@ -150,6 +158,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
     def patch_weight_to_device(self, key: str, device_to: Any = None, *args: Any, **kwargs: Any) -> Any:
         layer = layer_at(self.model, key)
         if layer is None:
+            self._float_weights_change()
             return super().patch_weight_to_device(key, device_to, *args, **kwargs)
         # Nodes call this too. ComfyUI would patch the layer's present weight, which may have the patches already.
         if kwargs.get("return_weight") and self._hidden is None:
@@ -163,7 +172,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         result: dict[str, Any] = super().model_state_dict(*args, **kwargs)
-        ours = (key for key, value in result.items() if getattr(value, "_layout_cls", None) == LAYOUT_NAME)
+        ours = (key for key, value in result.items() if is_wrapped(value))
         return result | {key: ExportedWeight.of(result[key]) for key in ours}
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
@@ -198,12 +207,10 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if self.is_dynamic():
             self.unpin_all_weights()
             self.restore_loaded_backups()
-            layer._v_signature = None
         else:
             self.unpin_weight(key)
         layer.store(offloaded(weight, layer.quant.codes.device))
-        if hasattr(layer, "_v") and vram_aligned_size([layer.weight, layer.bias]) > layer._v[2]:
-            del layer._v  # a 2:4 weight has become dense; the next load reserves a larger range
+        compat.forget_pages(self, layer)
 
     # Hook (scheduled) LoRAs.
 
@@ -213,11 +220,14 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
     def patch_hooks(self, hooks: Any) -> None:
         self._hooking = True
         try:
+            if self.cached_hook_patches.get(hooks):
+                self._float_weights_change()
             super().patch_hooks(hooks)
             self.applied.clear_hooks(self)
             combined = super().get_combined_hook_patches(hooks)
             if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
-                self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
+                with unrecorded():  # the results are kept for later steps
+                    self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
         finally:
             self._hooking = False
 
@@ -229,9 +239,12 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if self.is_clip and key not in self.hook_backup and weight.device == self.offload_device:
             self.unpin_weight(key)
             comfy.utils.set_attr_param(self.model, key, weight.clone())  # the input model has the same storage
+        self._float_weights_change()
         super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
 
     def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        if self.hook_backup:
+            self._float_weights_change()
         super().unpatch_hooks(*args, **kwargs)
         self.applied.clear_hooks(self)
 
@@ -246,6 +259,7 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         super().pre_run()
 
     def cleanup(self) -> None:
+        residency.drop_prefetched()
         usage.finish_run(self.model)
         super().cleanup()
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from comfyui_w8a8.kernels.quantize import prologue
+from comfyui_w8a8.kernels.runtime import memory
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host.layer import QLinear
 from comfyui_w8a8.ops.feed import Feed, Sink
@@ -29,7 +29,8 @@ def real_bytes(model, device=None):
     for module in model.model.modules():
         if isinstance(module, QLinear):
             tensors += [*module.quant.tensors().values(), module.bias]
-            tensors += [] if module.side is None else [module.side.down, module.side.up]
+            if module.side is not None:  # a rotated layer comes to keep a rotated copy of `down`
+                tensors += [module.side.up, *[module.side.down] * (2 if module.format.rotation else 1)]
         else:
             tensors += module.parameters(recurse=False)
     return sum(t.nbytes for t in tensors if t is not None and device in (None, t.device))
@@ -110,7 +111,7 @@ def test_fallbacks_keep_their_temporaries_within_a_chunk(backend, monkeypatch):
     comfy.model_management.load_models_gpu([patched])
     layer, x = patched.get_model_object(LINEAR), noise(2048, 512).to(patched.load_device, torch.bfloat16)
     layer(x[:64], "swiglu")
-    monkeypatch.setattr(prologue, "CHUNK_ELEMENTS", 1 << 16)
+    monkeypatch.setattr(memory, "CHUNK_ELEMENTS", 1 << 16)
     with LargestWideTensor() as largest:
         layer(x, "swiglu")
     assert 0 < largest.elements <= 1 << 16

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 
 import comfy.hooks
 import comfy.model_management
@@ -10,6 +11,7 @@ import comfy.sample
 import comfy.sd
 import torch
 
+from comfyui_w8a8.nodes.host import residency
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
 from comfyui_w8a8.ops.runner import Runner
@@ -91,6 +93,20 @@ def kernel_calls():
 
     with replaced(Runner, "run", counting):
         yield calls
+
+
+@contextlib.contextmanager
+def fetching_a_block_ahead(model, device=None):
+    """Each block of a Flux starts the copies of the next one."""
+    network = model.model.diffusion_model
+
+    def fetch(block, *_):
+        residency.prefetch(quantized_layers(block).values(), device or model.load_device, 1 << 28)
+
+    with contextlib.ExitStack() as hooks:
+        for block, following in itertools.pairwise([*network.double_blocks, *network.single_blocks]):
+            hooks.enter_context(block.register_forward_pre_hook(functools.partial(fetch, following)))
+        yield
 
 
 @contextlib.contextmanager

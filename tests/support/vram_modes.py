@@ -20,6 +20,7 @@ CASES = (
     "2:4 lora",
     "2:4 dora",
     "prefetched",
+    "block ahead",
 )
 
 
@@ -63,7 +64,15 @@ def run_cases(folder):
     import torch
 
     from support import models
-    from support.patching import kernel_calls, layers, patch, sample, sample_with_hook, with_lora
+    from support.patching import (
+        fetching_a_block_ahead,
+        kernel_calls,
+        layers,
+        patch,
+        sample,
+        sample_with_hook,
+        with_lora,
+    )
 
     def load(family):
         return comfy.sd.load_diffusion_model(f"{folder}/{family}.safetensors", {"dtype": torch.bfloat16})
@@ -71,6 +80,10 @@ def run_cases(folder):
     def sample_after_eviction(model, steps):
         model.partially_unload(model.offload_device, model.model_size() // 2)
         return sample(model, steps=steps)
+
+    def sample_a_block_ahead(model, steps):
+        with fetching_a_block_ahead(model):
+            return sample(model, steps=steps)
 
     source = load("flux")
     patched, lora = patch(source, fuse_blocks=False), models.lora(source)
@@ -92,6 +105,7 @@ def run_cases(folder):
         lambda: (with_lora(pruned, lora), sample),
         lambda: (with_lora(pruned, dora), sample),
         lambda: (patch(load("minimax")), functools.partial(models.sample, family="minimax")),
+        lambda: (with_lora(patch(source), lora), sample_a_block_ahead),
     )
     results = {"dynamic": patched.is_dynamic()}
     for case, build in zip(CASES, runs, strict=True):

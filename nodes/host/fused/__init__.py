@@ -17,7 +17,7 @@ from ....kernels.runtime.log import log
 from ....ops.linear_layers import is_linear
 from ..layer import QLinear
 from . import feed_forward, shared_input
-from .block import Plan, fused_class
+from .block import FusedForward, fused_class
 from .fusion import Fusion
 from .guard import PLAIN_VALUES, attributes, is_patched, stock_class
 
@@ -77,13 +77,13 @@ def family_fusion(module: nn.Module) -> Fusion | None:
 def _decide(module: nn.Module) -> _Outcome:
     cls, refusal = type(module), ""
     if fusion := family_fusion(module):
-        plan = Plan(fusion, module)
-        if plan.fault is None:
-            return _Outcome(fused_class(cls, plan), fusion.title)
-        refusal = f"{fusion.title}. {plan.fault}"
+        fused = FusedForward(fusion, module)
+        if fused.fault is None:
+            return _Outcome(fused_class(cls, fused), fusion.title)
+        refusal = f"{fusion.title}. {fused.fault}"
     for fusion in feed_forward.candidates(module):
-        if (plan := Plan(fusion, module)).fault is None:
-            return _Outcome(fused_class(cls, plan), fusion.title)
+        if (fused := FusedForward(fusion, module)).fault is None:
+            return _Outcome(fused_class(cls, fused), fusion.title)
     return _Outcome(shared_input.sharing_class(module), _SHARING, refusal)
 
 

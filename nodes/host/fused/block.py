@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch import Tensor, nn
 
 from ....kernels.runtime.device import is_capturing
 from ....kernels.runtime.log import log, warn_once
+from ....kernels.runtime.memory import unrecorded
 from .check import check, keys_in_source
 from .fusion import Fusion, StepAside, require
 from .guard import Guard, stock_class
@@ -26,17 +25,12 @@ def subclass(stock: type[nn.Module], forward: Any) -> type[nn.Module]:
     return type(stock.__name__, (stock,), {"__module__": stock.__module__, "w8a8_stock": stock, "forward": forward})
 
 
-def _unrecorded() -> Any:
-    """A context whose allocations ComfyUI's memory compiler, where there is one, does not expect to see again."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)()
-
-
 @cache
 def _note_once(title: str, reason: str) -> None:
     log.info("W8A8: some %s run unfused: %s.", title, reason)
 
 
-class Plan:
+class FusedForward:
     """How one kind of block is fused. `fault` says why it cannot be."""
 
     def __init__(self, fusion: Fusion, block: nn.Module) -> None:
@@ -53,8 +47,8 @@ class Plan:
         self.fault = self.guard.foreign_code() or self._try(block, torch.device("cpu"), torch.float32)
 
     def _try(self, block: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
-        def forward(stand_in: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return self.fusion.forward(stand_in, *self._bind(args, kwargs))
+        def forward(replica: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            return self.fusion.forward(replica, *self._bind(args, kwargs))
 
         verdict = check(self.fusion, block, forward, self._keys, device, dtype)
         for table, keys in verdict.unread.items():
@@ -91,7 +85,7 @@ class Plan:
             if reason := self.guard.obstacle(block):
                 raise StepAside(reason)
             if (x.device, x.dtype) not in self._tried and not is_capturing(x.device):
-                with _unrecorded():
+                with unrecorded():
                     fault = self._try(block, x.device, x.dtype)
                 if fault:
                     warn_once(f"{self.fusion.title} run unfused in {x.dtype} on {x.device}. {fault}")
@@ -104,9 +98,9 @@ class Plan:
             return NotImplemented
 
 
-def fused_class(stock: type[nn.Module], plan: Plan) -> type[nn.Module]:
+def fused_class(stock: type[nn.Module], fused: FusedForward) -> type[nn.Module]:
     # Dynamo runs a frame that it has given up on eagerly, and would then trace the launches below it.
-    run: Callable[..., Any] = torch.compiler.disable(plan.run)
+    run: Callable[..., Any] = torch.compiler.disable(fused.run)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the stock code itself, and a subclass that someone has derived may override any of it.

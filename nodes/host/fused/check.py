@@ -1,6 +1,6 @@
 """Testing a fused forward against the stock one.
 
-The test runs on a stand-in: the block's own classes around small random float layers. Rounding to INT8 would hide
+The test runs on a replica: the block's own classes around small random float layers. Rounding to INT8 would hide
 anything under a few percent, trained gates near zero would hide whole branches, and a user's patches must not be
 called twice.
 """
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ....kernels.runtime.device import is_out_of_memory
 from ....kernels.runtime.log import log
 from ....ops.linear_layers import is_linear
 from .fusion import Fusion, Samples, StepAside
@@ -53,7 +54,7 @@ class _LowRankLinear(nn.Module):
         return (x.to(wide) @ self.weight.to(wide).T @ self.up.to(wide).T + self.offset).to(x.dtype)
 
 
-def stand_in(module: nn.Module, samples: Samples) -> nn.Module:
+def replica(module: nn.Module, samples: Samples) -> nn.Module:
     """A copy with stock classes and new weights, and without hooks or ties to ComfyUI's memory manager."""
     if is_linear(module):
         return _LowRankLinear(module, samples)
@@ -65,7 +66,7 @@ def stand_in(module: nn.Module, samples: Samples) -> nn.Module:
         fresh = None if weight is None else nn.Parameter(samples.normal(*weight.shape) * 0.3 + 0.8, False)
         copy._parameters[name] = fresh
     copy._buffers.update({name: b if b is None else b.to(samples.device) for name, b in module._buffers.items()})
-    copy._modules.update({name: m if m is None else stand_in(m, samples) for name, m in module._modules.items()})
+    copy._modules.update({name: m if m is None else replica(m, samples) for name, m in module._modules.items()})
     return copy
 
 
@@ -98,9 +99,9 @@ class _Watched(dict[Any, Any]):
         return super().__getitem__(key)
 
     def copy(self) -> _Watched:
-        twin = _Watched(self)
-        twin.asked = self.asked
-        return twin
+        other = _Watched(self)
+        other.asked = self.asked
+        return other
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -176,17 +177,17 @@ def check(
         return trace
 
     try:
-        block = stand_in(module, Samples(device, dtype))
+        block = replica(module, Samples(device, dtype))
         with_options = "transformer_options" in inspect.signature(block.forward).parameters
         stock, fused = traced(block.forward), traced(partial(forward, block))
         if stock.clamps:  # a kernel checks itself on first use, with clamps that are no part of the block
             fused = traced(partial(forward, block))
         fault = _difference(stock, fused, EXACT if (device.type, dtype) == ("cpu", torch.float32) else ROUNDED)
-    except (torch.OutOfMemoryError, comfy.model_management.InterruptProcessingException):
-        raise  # neither says anything about the block
     except StepAside as reason:
         return Verdict(f"They step aside: {reason}", {})
     except Exception as error:  # a changed host can fail in any way
+        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
+            raise  # neither says anything about the block
         log.debug("W8A8: testing %s failed", fusion.title, exc_info=True)
         fault = f"the test raised {type(error).__name__}: {str(error)[:120]}"
     if fault is not None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import re
 import sys
 from collections.abc import ItemsView, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, NoneType
@@ -14,12 +13,10 @@ from torch import nn
 from torch.nn.modules import module as registry
 
 from ....ops.linear_layers import is_linear
+from ..compat import RUNTIME_STATE
 
 _HOST_PACKAGES = ("comfy.", "torch.", "einops.")
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-_LOADER_STATE = re.compile(
-    r"_v|_v_.*|_pin.*|_prefetch.*|(weight|bias)(_lowvram)?_function|seed_key|comfy_patched_weights|w8a8_pairs"
-)
 PLAIN_VALUES = (NoneType, bool, int, float, str, FunctionType, BuiltinFunctionType)
 
 
@@ -33,7 +30,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
-        if not (name in _BOOKKEEPING or name == "forward" or _LOADER_STATE.fullmatch(name))
+        if not (name in _BOOKKEEPING or name == "forward" or RUNTIME_STATE.fullmatch(name))
     }
 
 

@@ -77,8 +77,9 @@ def side_branch(layer: QLinear, patches: Sequence[Patch], device: torch.device) 
 
 
 def side_bytes(layer: QLinear, patches: Sequence[Patch]) -> int:
-    """The size of `side_branch`'s result."""
-    return _rank(patches) * (layer.in_features + layer.out_features) * layer.dtype.itemsize
+    """The size of `side_branch`'s result, with the rotated copy of `down` that a rotated layer may come to keep."""
+    downs = 2 if layer.format.rotation else 1
+    return _rank(patches) * (downs * layer.in_features + layer.out_features) * layer.dtype.itemsize
 
 
 def _rank(patches: Sequence[Patch]) -> int:

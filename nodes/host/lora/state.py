@@ -38,12 +38,12 @@ class AppliedPatches:
         """Scales and metadata pinned beside each offloaded weight's codes."""
         self._layers: dict[str, QLinear] = {}
         self._unmerged: dict[str, QuantWeight] = {}
-        self._unhooked: dict[str, _Variant] = {}
+        self._before_hooks: dict[str, _Variant] = {}
         self._variants: dict[Any, tuple[Patches, dict[str, _Variant]]] = {}
 
     def stored_weight(self, key: str, layer: QLinear) -> QuantWeight:
         """The layer's weight with no patch merged in."""
-        return self._unmerged.get(key) or self._unhooked_weight(key, layer)
+        return self._unmerged.get(key) or self._weight_before_hooks(key, layer)
 
     def set_merged(self, patcher: Any, patches: Patches) -> None:
         """Merge `patches` into their layers, on the offload device, undoing any earlier merge."""
@@ -68,12 +68,12 @@ class AppliedPatches:
             return
         self._drop_hooks(patcher)
         for key in self.side:
-            self._layers[key].tag.side = None
+            self._layers[key].set_side(None)
         attached: dict[str, Sequence[Patch]] = {}
         self.side, self.side_bytes = attached, 0
         for key, stack in patches.items():
             layer = self._layer(patcher, key)
-            layer.tag.side = side_branch(layer, stack, patcher.load_device)
+            layer.set_side(side_branch(layer, stack, patcher.load_device))
             attached[key] = list(stack)
             self.side_bytes += side_bytes(layer, stack)
 
@@ -85,12 +85,12 @@ class AppliedPatches:
         for key, variant in self._variants[group][1].items():
             layer = self._layer(patcher, key)
             kept = None if variant.weight is None else layer.quant.to(patcher.offload_device)
-            self._unhooked[key] = _Variant(kept, layer.side)
+            self._before_hooks[key] = _Variant(kept, layer.side)
             self._show(patcher, key, variant)
 
     def clear_hooks(self, patcher: Any) -> None:
-        while self._unhooked:
-            self._show(patcher, *self._unhooked.popitem())
+        while self._before_hooks:
+            self._show(patcher, *self._before_hooks.popitem())
 
     def forget_hook_results(self) -> None:
         self._variants.clear()
@@ -114,12 +114,12 @@ class AppliedPatches:
         patcher.unpatch_hooks()
         self.forget_hook_results()
 
-    def _unhooked_weight(self, key: str, layer: QLinear) -> QuantWeight:
-        kept = self._unhooked.get(key)
+    def _weight_before_hooks(self, key: str, layer: QLinear) -> QuantWeight:
+        kept = self._before_hooks.get(key)
         return layer.quant if kept is None or kept.weight is None else kept.weight
 
     def _show(self, patcher: Any, key: str, variant: _Variant) -> None:
-        self._layers[key].tag.side = variant.side
+        self._layers[key].set_side(variant.side)
         if variant.weight is not None:
             self._replace(patcher, key, variant.weight)
 

@@ -1,0 +1,126 @@
+"""Every private name of ComfyUI that the pack relies on.
+
+Any release may rename them. Each is looked up in such a way that its absence only turns a shortcut off, and the layer
+then gets its weight from the public `comfy.ops.cast_bias_weight`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.runtime.memory import on_unrecorded
+
+RUNTIME_STATE = re.compile(
+    r"_v|_v_(signature|weight|bias|block|block_faulted)|_pins|_pin_state|_prefetch|_comfy_graph|seed_key"
+    r"|(weight|bias)(_lowvram)?_function|comfy_patched_weights|prev_comfy_cast_weights|_compiled_call_impl"
+    r"|model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter"
+    r"|current_weight_patches_uuid|dynamic_(vbars|pins|patchers)|w8a8_(patches|pairs|revision)"
+)
+"""The attributes that ComfyUI and this pack hang on a module while it is in use. They are no part of the model."""
+GROUP_STATE = frozenset({"_v", "_v_weight"})
+"""The attributes of a `CombinedLinear` that refer to its joined weight in VRAM. They are None while it has none."""
+GROUP_LINK = "_combined_linear"
+"""The attribute by which a layer points to its `CombinedLinear`."""
+
+_PAGING_MARKS = ("_v", "_v_signature", "_pin_state")
+_PIN_POOLS = ("weights", "weights-loaded")
+
+
+def _module_with(module: str, *names: str) -> Any:
+    """The host's module if it has all of these names, else None."""
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return None
+    return found if all(hasattr(found, name) for name in names) else None
+
+
+streams = _module_with(
+    "comfy.model_management", "get_offload_stream", "current_stream", "cast_to", "device_supports_non_blocking"
+)
+_pages = _module_with("comfy_aimdo.model_vbar", "vbar_fault", "vbar_signature_compare", "vbar_unpin")
+_pins = _module_with("comfy.pinned_memory", "get_pin")
+_buffers = _module_with("comfy.memory_management", "vram_aligned_size", "interpret_gathered_like")
+_recorder = _module_with("comfy.model_prefetch", "pause_malloc_graph")
+
+
+# Dynamic VRAM gives each layer a fixed range of addresses, `_v`, whose pages it fills on use and may evict when idle.
+
+
+def is_paged(layer: torch.nn.Module) -> bool:
+    """Whether dynamic VRAM manages the layer's weight."""
+    return not layer.__dict__.keys().isdisjoint(_PAGING_MARKS)
+
+
+def hold_pages(layer: torch.nn.Module) -> tuple[Any, Tensor | None, Callable[[], None] | None] | None:
+    """The weight, the bias and what unpins them, if the layer's pages still hold what ComfyUI last put there.
+
+    This is the usual case, and ComfyUI's general path takes several times as long to find that out.
+    """
+    state = layer.__dict__
+    weight, filled, pages = state.get("_v_weight"), state.get("_v_signature"), state.get("_v")
+    if weight is None or filled is None or pages is None or _pages is None or "_v_bias" not in state:
+        return None
+    if "_prefetch" in state:  # ComfyUI has pinned the whole block, and will unpin it
+        return (weight, state["_v_bias"], None) if state["_prefetch"].get("resident") else None
+    signature = _pages.vbar_fault(pages)
+    if _pages.vbar_signature_compare(signature, filled):
+        return weight, state["_v_bias"], partial(_pages.vbar_unpin, pages)
+    if signature is not None:
+        _pages.vbar_unpin(pages)
+    return None
+
+
+def evicted_bytes(layer: torch.nn.Module) -> Tensor | None:
+    """The pinned buffer that ComfyUI streams a paged layer from, if it found no pages for it at its last call."""
+    state = layer.__dict__
+    if None in (_pins, _buffers) or state.get("_v_signature", True) is not None or "_prefetch" in state:
+        return None
+    if state.get("bias_lowvram_function", True) is not None:  # the buffer holds the bias without its patch
+        return None
+    return next((pin for pool in _PIN_POOLS if (pin := _pins.get_pin(layer, pool)) is not None), None)
+
+
+def read_bytes(layer: Any, buffer: Tensor) -> list[Any]:
+    """The weight and the bias, as views of a copy of `evicted_bytes(layer)`."""
+    return _buffers.interpret_gathered_like([layer.weight, layer.bias], buffer)  # type: ignore[no-any-return]
+
+
+def forget_pages(patcher: Any, layer: Any) -> None:
+    """Make dynamic VRAM fill the layer's pages again, after its weight has been replaced."""
+    state = layer.__dict__
+    if "_v_signature" in state:
+        state["_v_signature"] = None
+    elif is_paged(layer):
+        patcher.partially_unload(patcher.offload_device, 1e32)
+    if "_v" in state and (_buffers is None or _buffers.vram_aligned_size([layer.weight, layer.bias]) > state["_v"][2]):
+        del state["_v"]  # the weight has grown; the next load reserves a larger range
+
+
+_thread = threading.local()
+
+
+@contextmanager
+def _pause_recording() -> Iterator[None]:
+    """Pause ComfyUI's memory compiler. Its own pause does not nest: the end of an inner one would resume it."""
+    if _recorder is None or getattr(_thread, "paused", False):
+        yield
+        return
+    _thread.paused = True
+    try:
+        with _recorder.pause_malloc_graph():
+            yield
+    finally:
+        _thread.paused = False
+
+
+on_unrecorded(_pause_recording)
