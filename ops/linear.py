@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from .convert.options import Options
 from .convert.pipeline import Conversion
-from .convert.torch_layers import torch_source
-from .float_view import FloatView
+from .convert.torch_layers import added_attributes, copy_hooks, function_obstacle, idle_options, torch_source
+from .float_view import float_view
 from .runner import Runner
 from .schemes import dequantize
 from .weights import LowRank, QuantWeight
@@ -21,13 +21,14 @@ from .weights import LowRank, QuantWeight
 _STATE_VERSION = 1
 
 
-class QuantLinear(nn.Module):
-    """Stands in for `nn.Linear` at inference. Its buffers are the fields of a `QuantWeight`, held once."""
+class QuantLinear(nn.Linear):
+    """Stands in for `nn.Linear` at inference. Its buffers are the fields of a `QuantWeight`, held once.
 
-    bias: Tensor | None
+    It is a subclass so that code which looks for linear layers, such as PEFT's, finds it.
+    """
 
     def __init__(self, weight: QuantWeight, bias: Tensor | None, runner: Runner, dtype: torch.dtype) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a float weight
         self.runner = runner
         self.in_features, self.out_features = weight.format.in_features, weight.format.out_features
         self.dtype = dtype  # of the float layer that this replaces
@@ -39,10 +40,15 @@ class QuantLinear(nn.Module):
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> QuantLinear:
         """Quantize one layer, whatever its size. Takes the options of `quantize_model`; `linear` is not changed."""
-        conversion = Conversion([torch_source("", linear)], Options.of(**{"min_features": 0, **options}))
+        chosen = Options.of(**{"min_features": 0, **options})
+        if obstacle := function_obstacle(linear):
+            raise ValueError(f"This layer cannot be quantized: {obstacle}. A QuantLinear would compute something else.")
+        conversion = Conversion([torch_source("", linear)], chosen)
+        conversion.report.warnings += idle_options(options)
         if (plan := conversion.plans[""]).format is None:
             raise ValueError(f"This layer cannot be quantized: {plan.reason}.")
         layer = cls._replacing(linear, None if linear.bias is None else linear.bias.detach().clone(), conversion, "")
+        copy_hooks(linear, layer)
         conversion.finish().log_warnings()
         return layer
 
@@ -50,7 +56,9 @@ class QuantLinear(nn.Module):
     def _replacing(cls, linear: nn.Linear, bias: Tensor | None, conversion: Conversion, name: str) -> QuantLinear:
         weight = conversion.weight(name)
         runner = Runner(name, weight.format, conversion.plans[name].backend, conversion.options.situ)
-        return cls(weight, bias, runner, linear.weight.dtype)
+        layer = cls(weight, bias, runner, linear.weight.dtype).train(linear.training)
+        vars(layer).update(added_attributes(linear))
+        return layer
 
     @property
     def quant_weight(self) -> QuantWeight:
@@ -58,9 +66,9 @@ class QuantLinear(nn.Module):
         return QuantWeight(self.runner.format, **buffers)
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         """The float weight, read-only, for models that look at it or at its dtype rather than call the layer."""
-        return (dequantize if torch.compiler.is_compiling() else FloatView)(self.quant_weight, self.dtype)
+        return (dequantize if torch.compiler.is_compiling() else float_view)(self.quant_weight, self.dtype)
 
     def forward(self, x: Tensor, input_act: str | None = None) -> Tensor:
         """x [..., K] -> [..., N]. With `input_act`, the layer's input is that activation of x."""
@@ -97,6 +105,11 @@ class QuantLinear(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         stamp = state_dict.pop(prefix + "format", None)  # torch hands each module a copy
+        if prefix + "weight" in state_dict:  # `strict=False` would take the bias and drop the weight
+            raise ValueError(
+                f"Layer {prefix[:-1]!r} is quantized and cannot take a weight from a state dict. Load float weights "
+                "before quantizing, and a converted file with load_quantized."
+            )
         if prefix + "codes" in state_dict:
             saved, own = (
                 "nothing" if t is None else "".join(map(chr, t.byte().tolist())) for t in (stamp, self._stamp())
