@@ -1,6 +1,6 @@
 """Quantizes a diffusers UNet, such as the one in Hunyuan3D's texture pipeline, and checks one denoising step.
 
-In a pipeline of your own it takes one line, once the weights are loaded and any LoRA is fused:
+In a pipeline of your own it takes one line, once the weights are loaded. LoRAs go before or after it:
 
     quantize_model(pipeline.unet)
 """

@@ -102,10 +102,13 @@ class QuantLinear(nn.Linear):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "format"] = self._stamp()
+        # No rows. diffusers looks this key up to load a LoRA, and a float layer refuses it rather than stay random.
+        destination[prefix + "weight"] = self.quant_weight.codes.new_empty((0, self.in_features), dtype=self.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         stamp = state_dict.pop(prefix + "format", None)  # torch hands each module a copy
-        if prefix + "weight" in state_dict:  # `strict=False` would take the bias and drop the weight
+        weight = state_dict.pop(prefix + "weight", None)
+        if weight is not None and weight.numel():  # `strict=False` would take the bias and drop the weight
             raise ValueError(
                 f"Layer {prefix[:-1]!r} is quantized and cannot take a weight from a state dict. Load float weights "
                 "before quantizing, and a converted file with load_quantized."

@@ -111,12 +111,14 @@ def test_the_weight_and_its_views_can_be_read_but_not_edited(mode):
         assert not any(own.zero_().any() for own in (copy, layer.weight.double(), layer.weight.T.reshape(-1)))
 
 
-def test_a_float_state_dict_is_not_dropped_in_silence():
+def test_float_and_quantized_state_dicts_do_not_pass_for_each_other():
     model = nn.Sequential(nn.Linear(256, 256))
     state = model.state_dict()
     quantize_model(model)
     with pytest.raises(ValueError, match="'0' is quantized"):
         model.load_state_dict(state, strict=False)
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        nn.Sequential(nn.Linear(256, 256)).load_state_dict(model.state_dict(), strict=False)
 
 
 @pytest.mark.parametrize("name", ["lora_A.default", "lora_B.default", "to_q_lora.down", "lora_linear_layer.up"])
