@@ -1,8 +1,9 @@
 """Quantize a model file, or rewrite another tool's INT8 file in ComfyUI's layout.
 
-Works a layer at a time, and DST appears only once it is whole. Dense INT8 opens in stock
-ComfyUI; sparse, block and low-bit files need W8A8Loader. A SRC that is already INT8 or
-scaled FP8 keeps its codes and its float layers, unless --requantize is given.
+Works a layer at a time, and DST appears only once it is whole. Stock ComfyUI opens a dense
+INT8 diffusion model, T5-XXL or language model; sparse, block and low-bit files need W8A8Loader.
+A SRC that is already INT8 or scaled FP8 keeps its codes and its float layers, unless
+--requantize is given.
 
 examples:
   w8a8 convert flux1-dev.safetensors flux1-dev-int8.safetensors
@@ -14,6 +15,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, fields
@@ -22,18 +24,16 @@ from pathlib import Path
 import torch
 
 from ..ops.checkpoint.calibration import load_calibration
-from ..ops.checkpoint.container import CheckpointError
+from ..ops.checkpoint.container import SAFETENSORS_SUFFIXES, CheckpointError
 from ..ops.checkpoint.convert import convert_file
 from ..ops.convert.options import BACKENDS, GROUP_CHOICES, Options
 from ..ops.schemes import SCHEMES
-
-_SUFFIXES = (".safetensors", ".sft")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = Options()
     add = parser.add_argument
-    add("source", metavar="SRC", type=Path, help="a safetensors file or a torch checkpoint")
+    add("source", metavar="SRC", type=Path, help="a model's file, folder, index or any shard")
     add("target", metavar="DST", type=Path, help="the .safetensors file to write")
     add("--overwrite", action="store_true", help="replace DST if it exists")
     add("--requantize", action="store_true", help="decode quantized layers and apply the options to them too")
@@ -67,9 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options, device = _options(args), _device(args.device)
-    if args.target.suffix.lower() not in _SUFFIXES:
+    if args.target.suffix.lower() not in SAFETENSORS_SUFFIXES:
         raise argparse.ArgumentError(None, f"DST must end in .safetensors for ComfyUI to open it, unlike {args.target}")
-    if args.target.is_file() and not args.overwrite:
+    if os.path.isfile(args.target) and not args.overwrite:
         raise CheckpointError(args.target, "already exists; add --overwrite to replace it")
     saved, report = convert_file(
         args.source,
@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     result = {
         "path": str(saved.path),
         "size": saved.size,
-        "stock_comfyui": "refuses" if saved.own_layers else "opens",
+        "stock_comfyui": saved.stock.name.lower(),
         "warnings": report.warnings,
         "notes": report.notes,
         "layers": [asdict(layer) for layer in report.layers],

@@ -1,7 +1,8 @@
 """Say what layout a model file holds, and whether stock ComfyUI opens it.
 
-Reads the header, the configs and the scales. The exit status is 0 if W8A8Loader can decode
-the file, whatever stock ComfyUI does with it, and 1 if it is damaged or in an unknown format.
+Reads the header and the small tensors, or with --verify all of the weights. The exit status is 0
+if this pack can decode the file, whatever stock ComfyUI does with it, and 1 if it is damaged or
+in an unknown format.
 """
 
 from __future__ import annotations
@@ -15,11 +16,12 @@ from ..ops.checkpoint.summary import summarize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", type=Path, help="a safetensors file or a torch checkpoint")
+    parser.add_argument("file", metavar="FILE", type=Path, help="a model's file, folder, index or any shard")
+    parser.add_argument("--verify", action="store_true", help="also look for NaN in the large weights")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> int:
-    summary = summarize(args.file)
+    summary = summarize(args.file, args.verify)
     print(json.dumps(asdict(summary), indent=2) if args.json else summary)
     return 0

@@ -7,21 +7,40 @@ from __future__ import annotations
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 from ..ops.checkpoint.container import CheckpointError
+from ..ops.text import printable
 from . import convert, doctor, inspect
 
 # Each has `add_arguments(parser)` and `run(args) -> exit status`. Its docstring is its help.
 COMMANDS = {"convert": convert, "inspect": inspect, "doctor": doctor}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def _version() -> str:
+    """A checkout has its pyproject.toml, and an installed package has its metadata."""
+    project = Path(__file__).parents[1] / "pyproject.toml"
+    if project.exists():
+        return str(re.findall(r'(?m)^version = "(.+)"', project.read_text(encoding="utf-8"))[0])
+    return next((found.version for found in metadata.distributions(name="comfyui-w8a8")), "unknown")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     layout = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(prog="w8a8", description=__doc__, formatter_class=layout)
+    parser = _Parser(prog="w8a8", description=__doc__, formatter_class=layout)
+    parser.add_argument("--version", action="version", version=f"w8a8 {_version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in COMMANDS.items():
         text = module.__doc__ or ""

@@ -7,6 +7,9 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..kernels.runtime.log import log
+from ..ops.checkpoint.container import CheckpointError
+from ..ops.checkpoint.writer import check_target
+from ..ops.text import printable
 from .host.files.saving import output_path, save_patcher
 from .options import CATEGORY
 
@@ -36,7 +39,12 @@ class W8A8Save(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, filename_prefix: str) -> io.NodeOutput:
-        saved, warnings = save_patcher(model, output_path(filename_prefix))
-        text = "\n".join([*(f"Warning: {warning}" for warning in warnings), str(saved)])
+        try:
+            path = output_path(filename_prefix)
+        except OSError as error:  # ComfyUI makes the folder
+            raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
+        check_target(path, overwrite=False)
+        saved, warnings = save_patcher(model, path)
+        text = "\n".join([*(f"Warning: {printable(warning)}" for warning in warnings), str(saved)])
         log.info("W8A8: %s", text)
         return io.NodeOutput(ui=ui.PreviewText(text))

@@ -12,6 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor, TensorCoreFP8Layout, TensorWis
 from torch import Tensor
 
 from ...ops.convert.layers import LayerInfo, LayerSource, Placement, StoredCodes
+from ...ops.device_types import device_holds
 from ...ops.linear_layers import linear_layers
 from ...ops.weights import QuantWeight, WeightFormat
 from .combined import is_group
@@ -56,8 +57,10 @@ def stored_int8(layer: Any) -> QuantWeight | None:
 
 
 def float_weight(layer: Any, device: torch.device) -> Tensor:
-    """The layer's [N, K] weight on `device`, decoded if it is stored in FP8 with a scale or in INT8."""
-    weight: Tensor = layer.weight.detach().to(device)
+    """The layer's [N, K] weight, decoded if it has a scale. It is on `device`, unless that lacks its type."""
+    weight: Tensor = layer.weight.detach()
+    if device_holds(device, (weight._qdata if isinstance(weight, QuantizedTensor) else weight).dtype):
+        weight = weight.to(device)
     return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
 
 
@@ -67,6 +70,15 @@ def weight_bytes(layer: Any) -> int:
     if isinstance(weight, QuantizedTensor):
         return sum(tensor.nbytes for tensor in weight.state_dict().values())
     return 0 if weight is None else int(weight.nbytes)
+
+
+def is_flagged_fp8(layer: Any) -> bool:
+    """Whether its file asks for a full-precision matmul. For FP8 that is set against FP8 activations, not INT8 ones."""
+    return _asks_for_float_input(layer) and _has_layout(layer.weight, TensorCoreFP8Layout)
+
+
+def _asks_for_float_input(layer: Any) -> bool:
+    return bool(getattr(layer, "_full_precision_mm_config", False))
 
 
 def _has_layout(weight: Any, layout: type) -> bool:
@@ -99,7 +111,8 @@ def _quantized_obstacle(layer: Any) -> str:
         return "left to ComfyUI, which has reordered its codes"
     if getattr(layer, "pre_quant_scale", None) is not None:
         return "left to ComfyUI, which scales its input"
-    return "its file asks for a full-precision matmul" if getattr(layer, "_full_precision_mm_config", False) else ""
+    flagged_int8 = _asks_for_float_input(layer) and not is_flagged_fp8(layer)
+    return "its file asks for a full-precision matmul" if flagged_int8 else ""
 
 
 def _runs_stock_code(layer: Any) -> bool:

@@ -14,8 +14,9 @@ from ...ops.convert.pipeline import Conversion
 from ...ops.convert.report import Report
 from .carry_over import carry_over, check_order
 from .copy_tree import clone_onto, copy_tree, make_pristine
+from .files.misreading import source_warnings
 from .layer import QLinear, quantized_layers
-from .linears import describe, linears, loaded_source, weight_bytes
+from .linears import describe, is_flagged_fp8, linears, loaded_source, weight_bytes
 from .patcher import adopt
 from .progress import Progress, conversion_device
 
@@ -32,6 +33,12 @@ def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
     layers, where = linears(patcher.model), placement(patcher)
     sources = [loaded_source(info, layers[info.name], where) for info in describe(patcher.model)]
     conversion = Conversion(sources, options)
+    conversion.report.warnings[:0] = source_warnings(patcher)
+    if flagged := sum(is_flagged_fp8(layers[name]) for name, plan in conversion.plans.items() if plan.format):
+        conversion.report.notes.append(
+            f"{flagged} FP8 layers were marked for a full-precision matmul, and are converted like the others. "
+            "Scheme int8_weight keeps their activations in float."
+        )
     if options.calibration is not None and (kept := sum(plan.as_stored for plan in conversion.plans.values())):
         conversion.report.warn(
             f"{kept} layers keep the INT8 codes that they came with, so the calibration and quality_target do not "

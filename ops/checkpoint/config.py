@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from .container import Entry, parse_json_object, raw_bytes
+from .container import Entry, parse_json_object
 from .contents import LayerError
 
 CONFIG_KEY = "comfy_quant"
 HEADER_KEY = "_quantization_metadata"
 MAX_CONFIG_BYTES = 65_536  # Real configs have about 100.
 MAX_ROTATION = 4096  # The largest that any converter writes. Its matrix is built in full.
+VERSION_KEY = "w8a8_version"  # in the header of each file that this pack writes
 FLOAT_INPUT_KEY = "full_precision_matrix_mult"
 _DEFAULT_ROTATION = 256
 
@@ -67,30 +68,34 @@ def config_tensor(values: dict[str, Any]) -> torch.Tensor:
 
 def read_config(entry: Entry | None, from_header: Any) -> LayerConfig | None:
     """The config that the two places give together. ComfyUI lets the header win, which can drop a rotation."""
-    own = None if entry is None else _parse(entry)
+    stored = None if entry is None else _parse(entry)
     if from_header is None:
-        return own
+        if stored is None and entry is not None:
+            raise LayerError("its config holds only zeros, as in an unfinished download; get the file again")
+        return stored
     if not isinstance(from_header, dict | str):
         raise LayerError(f"its entry in {HEADER_KEY} is not a JSON object")
     header = LayerConfig({"format": from_header} if isinstance(from_header, str) else from_header)
-    if own is None:
+    if stored is None:
         return header
     for what in ("format", "rotation", "block"):
-        ours, theirs = getattr(own, what), getattr(header, what)
+        ours, theirs = getattr(stored, what), getattr(header, what)
         if ours != theirs and (what == "rotation" or (ours and theirs)):
             raise LayerError(
                 f"the header contradicts the layer's config: {what} is {theirs or 'none'} in {HEADER_KEY} and "
                 f"{ours or 'none'} in {CONFIG_KEY}. There is no telling which is right; get the file again"
             )
-    return LayerConfig(own.values | header.values)
+    return LayerConfig(stored.values | header.values)
 
 
-def _parse(entry: Entry) -> LayerConfig:
+def _parse(entry: Entry) -> LayerConfig | None:
+    """None for a blank one, which some writers leave when the header has the configs."""
     if entry.nbytes > MAX_CONFIG_BYTES:
         raise LayerError(f"its config has {entry.nbytes:,} bytes; the limit is {MAX_CONFIG_BYTES:,}")
-    if entry.dtype != torch.uint8 or not entry.numel:
+    if entry.dtype != torch.uint8:
         raise LayerError(f"its config should be JSON in a uint8 tensor, but is {entry.dtype} {list(entry.shape)}")
+    text = bytes(entry.read().flatten().tolist()).rstrip(b"\0")
     try:
-        return LayerConfig(parse_json_object(bytes(raw_bytes(entry.read().contiguous())).rstrip(b"\0")))
+        return LayerConfig(parse_json_object(text)) if text else None
     except ValueError as error:
         raise LayerError(f"its config {error}") from error

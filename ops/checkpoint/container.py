@@ -8,22 +8,29 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import pickle
+import re
 import zipfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from ..text import examples, printable_lines
+
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit. A 20-billion-parameter model needs about 300 kB.
 METADATA_KEY = "__metadata__"
+SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
+_PROBED_BYTES = 65_536  # several rows of any real weight, so that one dead row does not count
 
 _TORCH_NAMES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8",
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
     "BOOL": "bool", "C64": "complex64",
@@ -31,13 +38,17 @@ _TORCH_NAMES = {
 DTYPES: dict[str, torch.dtype] = {
     code: getattr(torch, name) for code, name in _TORCH_NAMES.items() if hasattr(torch, name)
 }
+# The FP8 types of AMD's data-centre cards, and the usual ones with the same bits of precision.
+FNUZ = {torch.float8_e4m3fnuz: torch.float8_e4m3fn, torch.float8_e5m2fnuz: torch.float8_e5m2}
 
 
 class CheckpointError(ValueError):
     """A file cannot be read or written. The message names the file, the layer if there is one, and the cause."""
 
-    def __init__(self, path: Path | str, cause: str, layer: str | None = None) -> None:
-        super().__init__(f"{path}: layer {layer}: {cause}" if layer else f"{path}: {cause}")
+    def __init__(self, path: Path | str, cause: str, layer: str | None = None, details: Iterable[str] = ()) -> None:
+        super().__init__(
+            printable_lines([f"{path}: layer {layer}: {cause}" if layer else f"{path}: {cause}", *details])
+        )
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Entry:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
     at_hand: torch.Tensor | None = None  # the same data, where it is already in memory or mapped
+    ends_in_zeros: Callable[[], bool] = lambda: False  # looks at the end of a matrix in a safetensors file
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Entry:
@@ -56,6 +68,9 @@ class Entry:
     def keep(self) -> torch.Tensor:
         """The data for a caller that holds on to it, and so gains from a mapping."""
         return self.read() if self.at_hand is None else self.at_hand
+
+    def to(self, dtype: torch.dtype) -> Entry:
+        return replace(self, dtype=dtype, read=lambda: self.read().float().to(dtype), at_hand=None)
 
     @property
     def numel(self) -> int:
@@ -66,15 +81,22 @@ class Entry:
         return self.numel * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass
 class TensorFile:
     path: Path
     entries: dict[str, Entry]
     metadata: dict[str, str]
-    pickled: bool = False
+    stamps: dict[Path, tuple[int, int]]  # the size and time of change of each file that it is read from
+    mappable: bool = True  # ComfyUI can map those files
+    stock_opens: bool = True  # ComfyUI's loaders find the same tensors in it
+    warnings: list[str] = field(default_factory=list)
 
-    def mapped_as(self, tensors: Mapping[str, torch.Tensor]) -> TensorFile:
-        """The same file, given someone else's memory mapping of it."""
+    def mapped_by(self, load: Callable[[Path], Mapping[str, torch.Tensor]]) -> TensorFile:
+        """The same file, with someone else's memory mapping of it."""
+        tensors: dict[str, torch.Tensor] = {}
+        for path, stamp in self.stamps.items():
+            tensors |= load(path)
+            _check_unchanged(path, stamp, path.stat())
         return replace(self, entries={key: replace(e, at_hand=tensors.get(key)) for key, e in self.entries.items()})
 
 
@@ -86,16 +108,27 @@ def open_tensor_file(path: Path | str) -> TensorFile:
             start = stream.read(64)
             if start[8:9] == b"{":
                 return _index_safetensors(path, stream)
-        if start.startswith((b"PK\x03\x04", b"\x80")):
-            return _index_pickle(path)
+            if start.startswith((b"PK\x03\x04", b"\x80")):
+                return _index_pickle(path, stream)
     except OSError as error:
         raise CheckpointError(path, f"cannot be read ({error.strerror or error})") from error
     raise CheckpointError(path, _what_it_is(start))
 
 
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
+
+
+def _check_unchanged(path: Path, stamp: tuple[int, int], status: os.stat_result) -> None:
+    if _stamp(status) != stamp:
+        raise CheckpointError(path, "the file was changed or replaced while it was read; try again once it is whole")
+
+
 def _what_it_is(start: bytes) -> str:
     if len(start) < 9:
         return f"the file has only {len(start)} bytes; download it again"
+    if not any(start):
+        return "the file begins with zeros, as an unfinished download does; download it again"
     if start.startswith(b"GGUF"):
         return "this is a GGUF file; use the model's safetensors release"
     if start.startswith(b"version https://git-lfs"):
@@ -117,7 +150,8 @@ def parse_json_object(text: bytes | str) -> dict[str, Any]:
 
 
 def _index_safetensors(path: Path, stream: BinaryIO) -> TensorFile:
-    size = path.stat().st_size
+    stamp = _stamp(os.fstat(stream.fileno()))
+    size = stamp[0]
     stream.seek(0)
     header_bytes = int.from_bytes(stream.read(8), "little")
     if header_bytes > MAX_HEADER_BYTES:
@@ -141,9 +175,15 @@ def _index_safetensors(path: Path, stream: BinaryIO) -> TensorFile:
         if base + end > size:
             cause = f"the file is truncated: it ends inside tensor {name}, after {size:,} bytes; download it again"
             raise CheckpointError(path, cause)
-        entries[name] = Entry(dtype, shape, partial(_read_span, path, name, base + begin, dtype, shape))
+        read = partial(_read_span, path, stamp, base + begin, dtype, shape)
+        probed = min(end - begin, _PROBED_BYTES) if len(shape) > 1 else 0
+        entries[name] = Entry(dtype, shape, read, None, partial(_all_zero, path, stamp, base + end - probed, probed))
         position = end
-    return TensorFile(path, entries, metadata)
+    extra = size - base - position
+    opens = path.suffix.lower() in SAFETENSORS_SUFFIXES and not extra
+    mappable = opens and not any(entry.dtype in FNUZ for entry in entries.values())
+    warning = f"{path.name} has {extra:,} bytes after its last tensor. If it was downloaded, compare its hash."
+    return TensorFile(path, entries, metadata, {path: stamp}, mappable, opens, [warning] if extra else [])
 
 
 def _span(path: Path, name: str, info: Any) -> tuple[int, int, str, torch.dtype, tuple[int, ...]]:
@@ -159,13 +199,24 @@ def _span(path: Path, name: str, info: Any) -> tuple[int, int, str, torch.dtype,
     return begin, end, name, DTYPES[code], shape
 
 
-def _read_span(path: Path, name: str, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _read_span(
+    path: Path, stamp: tuple[int, int], offset: int, dtype: torch.dtype, shape: tuple[int, ...]
+) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    with path.open("rb") as stream:
-        stream.seek(offset)
-        if tensor.numel() and stream.readinto(raw_bytes(tensor)) != tensor.nbytes:
-            raise CheckpointError(path, f"the file became shorter while tensor {name} was read")
+    try:
+        with path.open("rb") as stream:
+            stream.seek(offset)
+            count = stream.readinto(raw_bytes(tensor)) if tensor.numel() else 0
+            _check_unchanged(path, stamp, os.fstat(stream.fileno()))
+    except OSError as error:
+        raise CheckpointError(path, f"can no longer be read ({error.strerror or error})") from error
+    if count != tensor.nbytes:
+        raise CheckpointError(path, "the file became shorter while it was read")
     return tensor
+
+
+def _all_zero(path: Path, stamp: tuple[int, int], offset: int, count: int) -> bool:
+    return bool(count) and not _read_span(path, stamp, offset, torch.uint8, (count,)).amax()
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -173,20 +224,37 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def _index_pickle(path: Path) -> TensorFile:
+def _index_pickle(path: Path, stream: BinaryIO) -> TensorFile:
+    misnamed = path.suffix.lower() in SAFETENSORS_SUFFIXES  # given its path, torch would believe the name
+    mapped = not misnamed and zipfile.is_zipfile(stream)
+    stream.seek(0)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        content = torch.load(path if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
-        cause = "this pickle is damaged or holds more than tensors, and loading it could run code, so it is refused"
+        needs = "".join(f" ({name})" for name in re.findall(r"GLOBAL ([\w.]+)", str(error))[:1])
+        cause = f"this pickle is damaged or holds more than tensors{needs}. Loading it could run code, so it is refused"
         raise CheckpointError(path, cause) from error
     except Exception as error:  # torch reports a damaged archive with many exception types
         raise CheckpointError(path, f"this torch checkpoint is truncated or damaged ({error})") from error
-    if isinstance(content, Mapping):
-        inner = next(iter(content.values())) if len(content) == 1 else content.get("state_dict")
-        content = inner if isinstance(inner, Mapping) else content
-    tensors = content.items() if isinstance(content, Mapping) else ()
-    entries = {str(name): Entry.of(value.detach()) for name, value in tensors if isinstance(value, torch.Tensor)}
-    for name, entry in entries.items():
-        if entry.dtype not in DTYPES.values():
-            raise CheckpointError(path, f"tensor {name} has the unknown type {entry.dtype}")
-    return TensorFile(path, entries, {}, pickled=True)
+    content = content if isinstance(content, Mapping) else {}
+    tables = {str(name): _tensors_in(value) for name, value in content.items()} | {"": _tensors_in(content)}
+    tables = {name: table for name, table in tables.items() if table}
+    chosen = "state_dict" if "state_dict" in tables else max(tables, key=lambda name: len(tables[name]), default="")
+    tensors = tables.pop(chosen, {})
+    if chosen not in ("", "state_dict") and any(len(table) == len(tensors) for table in tables.values()):
+        raise CheckpointError(path, f"it holds several models ({examples([chosen, *tables])}); save one by itself")
+    for name, tensor in tensors.items():
+        if tensor.dtype not in DTYPES.values():
+            raise CheckpointError(path, f"tensor {name} has the unknown type {tensor.dtype}")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
+            raise CheckpointError(path, f"tensor {name} is a {type(tensor).__name__} that holds no plain values")
+    entries = {name: Entry.of(tensor.detach()) for name, tensor in tensors.items()}
+    opens = not misnamed and (chosen in ("", "state_dict") or len(content) == 1)
+    unread = [f"{name}.{key}".lstrip(".") for name, table in tables.items() for key in table]
+    warnings = [f"{path.name} holds tensors beside the model that are not read: {examples(unread)}."] if unread else []
+    return TensorFile(path, entries, {}, {path: _stamp(os.fstat(stream.fileno()))}, False, opens, warnings)
+
+
+def _tensors_in(table: object) -> dict[str, torch.Tensor]:
+    items = table.items() if isinstance(table, Mapping) else ()
+    return {str(name): value for name, value in items if isinstance(value, torch.Tensor)}

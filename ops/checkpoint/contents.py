@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from ..device_types import device_holds
 from ..schemes import dequantize
 from ..weights import QuantWeight, WeightFormat
 from .container import Entry
@@ -16,7 +17,7 @@ from .container import Entry
 _T = TypeVar("_T")
 
 # Keys beside the network that tell ComfyUI what an SDXL model predicts.
-_SAMPLING_KEYS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
+SAMPLING_KEYS = ("v_pred", "ztsnr", "edm_mean", "edm_std", "edm_vpred.sigma_max", "edm_vpred.sigma_min")
 
 
 class LayerError(ValueError):
@@ -27,8 +28,9 @@ class Stock(IntEnum):
     """What ComfyUI's own loader makes of a layer. A file's verdict is the largest of its layers'."""
 
     OPENS = 0
-    MISREADS = 1
-    REFUSES = 2
+    UNKNOWN = 1
+    MISREADS = 2
+    REFUSES = 3
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class StoredLayer:
         """The float32 [N, K] weight. The codes are read and not mapped, so that they leave no pages behind."""
 
         def read() -> torch.Tensor:
-            fields = {name: entry.read().to(device) for name, entry in self.fields.items()}
+            where = device if device_holds(torch.device(device), self.fields["codes"].dtype) else "cpu"
+            fields = {name: entry.read().to(where) for name, entry in self.fields.items()}
             return dequantize(QuantWeight(self.format, **fields))
 
         return Entry(torch.float32, self.shape, read)
@@ -71,12 +74,19 @@ class Checkpoint:
     layers: dict[str, StoredLayer] = field(default_factory=dict)
     foreign: dict[str, str] = field(default_factory=dict)  # layers among `tensors` that are ComfyUI's, with the format
     fixed: dict[str, str] = field(default_factory=dict)  # float weights that must not be quantized, with the reason
+    decoded: list[str] = field(default_factory=list)  # among `tensors`, those that the file holds as codes and a scale
     warnings: list[str] = field(default_factory=list)
-    mended: bool = False  # a tensor had to be reshaped before ComfyUI can use it
+    notes: list[str] = field(default_factory=list)
+    stock_opens: bool = True  # ComfyUI's loaders find these tensors in the file, in these shapes
 
     @property
     def names(self) -> list[str]:
         return [*self.tensors, *self.layers]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        weights: dict[str, Entry | StoredLayer] = {**self.tensors, **self.layers}
+        return {key: weight.shape for key, weight in weights.items()}
 
     @property
     def quantized(self) -> bool:
@@ -96,10 +106,10 @@ class Checkpoint:
         def part(table: dict[str, _T]) -> dict[str, _T]:
             return {key.removeprefix(prefix): value for key, value in table.items() if key.startswith(prefix)}
 
-        tensors = {key: self.tensors[key] for key in _SAMPLING_KEYS if key in self.tensors} | part(self.tensors)
-        return replace(
-            self, tensors=tensors, layers=part(self.layers), foreign=part(self.foreign), fixed=part(self.fixed)
-        )
+        decoded = list(part(dict.fromkeys(self.decoded)))
+        tensors = {key: self.tensors[key] for key in SAMPLING_KEYS if key in self.tensors} | part(self.tensors)
+        layers, foreign, fixed = part(self.layers), part(self.foreign), part(self.fixed)
+        return replace(self, tensors=tensors, layers=layers, foreign=foreign, fixed=fixed, decoded=decoded)
 
 
 def is_weight(key: str) -> bool:

@@ -15,12 +15,16 @@ from ..convert.layers import LayerInfo, Placement
 from ..convert.options import Options
 from ..convert.report import Report
 from ..weights import QuantWeight
-from .container import CheckpointError, open_tensor_file
-from .contents import StoredLayer, layer_name
+from .container import CheckpointError
+from .contents import Stock, StoredLayer, layer_name
+from .leftovers import extras_warnings
 from .names import GUARD_PREFIX, network_prefix, stock_finds, stock_renames
 from .reader import read_checkpoint
 from .saving import Saved, save_model
+from .shards import SHARD_NAME, open_model
 from .sources import FileWeight, file_conversion, file_source
+from .stock import model_kind
+from .writer import check_target
 
 
 def convert_file(
@@ -34,8 +38,12 @@ def convert_file(
     progress: Callable[[int], Callable[[], object]] = lambda total: lambda: None,
 ) -> tuple[Saved, Report]:
     """`progress(total)` returns what to call at each step. Of an all-in-one file only the network is quantized."""
-    checkpoint = read_checkpoint(open_tensor_file(source))
-    if target.exists() and target.samefile(source):
+    check_target(target, overwrite)
+    if SHARD_NAME.fullmatch(target.name):
+        raise CheckpointError(target, "is named like one shard, but would hold the whole model; give it another name")
+    file = open_model(source)
+    checkpoint = read_checkpoint(file)
+    if target.exists() and any(map(target.samefile, file.stamps)):
         raise CheckpointError(target, "is the source itself; give the result another name")
     prefix = network_prefix(checkpoint.names)
     network, placement = checkpoint.under(prefix), Placement(torch.device("cpu"))
@@ -51,7 +59,7 @@ def convert_file(
     if not checkpoint.layers and not any(plan.format for plan in plans.values()):
         reasons = Counter(plan.reason for plan in plans.values())
         lines = [*report.warnings, *(f"{count:>5} {reason}" for reason, count in reasons.items()), *report.notes]
-        raise CheckpointError(source, "\n".join(["it has no layer to quantize, so nothing was written.", *lines]))
+        raise CheckpointError(source, "it has no layer to quantize, so nothing was written.", details=lines)
 
     tensors: dict[str, Callable[[], Tensor]] = {key: entry.read for key, entry in checkpoint.tensors.items()}
     layers: dict[str, Callable[[], QuantWeight]] = {key: layer.load for key, layer in checkpoint.layers.items()}
@@ -65,6 +73,11 @@ def convert_file(
             floats[name] = weight.decoded() if isinstance(weight, StoredLayer) else weight
             tensors[prefix + key] = floats[name].read
 
+    kind = model_kind(checkpoint.shapes)
+    if layers and kind.quantized == Stock.MISREADS:
+        cause = f"this is {kind.name}, and ComfyUI would load it into noise if it were quantized"
+        raise CheckpointError(source, f"{cause}, so nothing was written. {kind.remedy}.")
+    report.warnings += extras_warnings(tensors, layers)
     guarded = stock_renames(network.names)
     new_prefix = GUARD_PREFIX if guarded else prefix if stock_finds(prefix) else ""
 
@@ -87,4 +100,4 @@ def convert_file(
     conversion.finish(lambda name: floats[name].nbytes)
     everything: list[FileWeight] = [*checkpoint.tensors.values(), *checkpoint.layers.values()]
     report.other_bytes = sum(item.nbytes for item in everything) - sum(item.nbytes for item in sources)
-    return replace(saved, own_layers=len(layers)) if guarded else saved, report
+    return replace(saved, kind=kind, own_layers=len(layers) if guarded else saved.own_layers), report

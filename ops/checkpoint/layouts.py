@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ...kernels.quantize.rotation import hadamard
 from ..schemes.fp8 import E5M2, FLOAT_INPUT
 from ..weights import WeightFormat
 from .config import MAX_ROTATION, LayerConfig
-from .container import Entry
+from .container import FNUZ, Entry
 from .contents import LayerError, Stock, StoredLayer
 
 NATIVE_INT8 = "int8_tensorwise"
@@ -19,7 +20,7 @@ NATIVE_FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e
 INT8_FORMATS = (NATIVE_INT8, "int8_blockwise")
 FP8_FORMATS = (*NATIVE_FP8.values(), "float8_e4m3fn_rowwise", "float8_e4m3fn_blockwise")
 
-SCALE_KEYS = ("weight_scale", "scale_weight", "SCB")
+SCALE_KEYS = ("weight_scale", "scale_weight", "weight_scale_inv", "SCB")  # all but the last multiply the codes
 # What a layer may have beside its weight and its config.
 PART_KEYS = (*SCALE_KEYS, "input_scale", "scale_input", "weight_format", "quarot_hadamard", "hadanorm_sigma")
 TURBO_KEYS = ("int8_weight", "scale")
@@ -47,7 +48,7 @@ def recognise(parts: dict[str, Entry], config: LayerConfig | None, legacy_marker
         static = next((parts[key] for key in ("input_scale", "scale_input") if key in parts), None)
         # Converters write 1.0 where they measured nothing, and a scale per token beats that.
         if static is not None and not block and (value := _input_scale(static)) != 1:
-            small["input_scale"] = value
+            small["input_scale"] = Entry.of(value)
         scheme = "fp8_static" if "input_scale" in small else "fp8_dynamic"
         variant = FLOAT_INPUT if settings.float_input else E5M2 if codes.dtype == torch.float8_e5m2 else ""
     elif block:
@@ -57,20 +58,28 @@ def recognise(parts: dict[str, Entry], config: LayerConfig | None, legacy_marker
     else:
         scheme = "int8_row" if scale.ndim else "int8_tensor"
     fmt = WeightFormat(scheme, n, k, rotation, block, variant=variant)
-    fields = {"codes": codes} | {name: Entry.of(tensor) for name, tensor in (small | {"scale": scale}).items()}
+    fields = {"codes": codes, "scale": Entry.of(scale), **small}
     layout, stock = _origin(parts, config, legacy_marker, codes.dtype, raw_scale, fmt)
     return StoredLayer(layout, fmt, fields, stock)
 
 
 def read_scale(parts: dict[str, Entry]) -> Tensor:
     """The float32 multiplier of the codes, in the shape that it was stored in."""
-    key = next((key for key in (*SCALE_KEYS, "scale") if key in parts), None)
-    if key is None:
+    scales = {key: read_multiplier(parts[key], key) for key in (*SCALE_KEYS, "scale") if key in parts}
+    if not scales:
         raise LayerError("its weight is quantized but its scale is missing, so it cannot be decoded")
-    scale = read_finite(parts[key], key)
-    if (scale < 0).any():
+    # bitsandbytes stores the row's largest magnitude.
+    first, *others = (scale / 127 if key == "SCB" else scale for key, scale in scales.items())
+    if any(other.numel() != first.numel() or not other.flatten().allclose(first.flatten(), atol=0) for other in others):
+        raise LayerError(f"it has scales that differ: {' and '.join(scales)}")
+    return first
+
+
+def read_multiplier(entry: Entry, key: str) -> Tensor:
+    values = read_finite(entry, key)
+    if (values < 0).any():
         raise LayerError(f"its {key} has negative values")
-    return scale / 127 if key == "SCB" else scale  # bitsandbytes stores the row's largest magnitude
+    return values
 
 
 def read_finite(entry: Entry, key: str) -> Tensor:
@@ -87,7 +96,9 @@ def _codes(entry: Entry, declared: str) -> Entry:
         raise LayerError(f"its quantized weight has the shape {list(entry.shape)}, which is not a matrix")
     if entry.dtype == torch.uint8 and declared in FP8_FORMATS:  # from writers that had no FP8 type
         dtype = torch.float8_e5m2 if declared == "float8_e5m2" else torch.float8_e4m3fn
-        return Entry(dtype, entry.shape, lambda: entry.read().view(dtype))
+        return replace(entry, dtype=dtype, read=lambda: entry.read().view(dtype), at_hand=None)
+    if entry.dtype in FNUZ:  # exact but for the last bit of codes under a ten-thousandth of the largest
+        return _codes(entry.to(FNUZ[entry.dtype]), declared)
     formats = INT8_FORMATS if entry.dtype == torch.int8 else FP8_FORMATS if entry.dtype in NATIVE_FP8 else ()
     if declared and declared not in formats:
         raise LayerError(f"its config says {declared}, but its weight is {entry.dtype}")
@@ -136,7 +147,7 @@ def _is_power_of_four(size: int) -> bool:
     return size >= 4 and size == 4 ** (size.bit_length() // 2)
 
 
-def _rotation(parts: dict[str, Entry], config: LayerConfig, k: int, regular: bool) -> tuple[int, dict[str, Tensor]]:
+def _rotation(parts: dict[str, Entry], config: LayerConfig, k: int, regular: bool) -> tuple[int, dict[str, Entry]]:
     """The size of the regular Hadamard rotation, if `regular` allows it, or else a `basis`; and any `input_gain`."""
     stored = parts.get("quarot_hadamard")
     if stored is not None and (len(stored.shape) != 2 or stored.shape[0] != stored.shape[1] or not stored.numel):
@@ -155,15 +166,22 @@ def _rotation(parts: dict[str, Entry], config: LayerConfig, k: int, regular: boo
         sigma = read_finite(parts["hadanorm_sigma"], "hadanorm_sigma").flatten()
         if len(sigma) != k or not (sigma > 0).all():
             raise LayerError(f"its hadanorm_sigma is not {k} positive numbers")
-        fields["input_gain"] = 1 / sigma
+        fields["input_gain"] = Entry.of(1 / sigma)
     matrix = None if stored is None else read_finite(stored, "quarot_hadamard")
     if regular and _is_power_of_four(size) and (matrix is None or torch.equal(matrix, hadamard(size))):
         return size, fields
-    if matrix is None:
-        matrix = hadamard(size) if _is_power_of_four(size) else sylvester(size)
-    elif not torch.allclose(matrix @ matrix[0], torch.eye(1, size)[0], atol=0.02):
+    if matrix is None:  # symmetric, and built only when it is needed: it can be far larger than the file
+        build = hadamard if _is_power_of_four(size) else sylvester
+        return 0, fields | {"basis": Entry(torch.float32, (size, size), lambda: build(size))}
+    if not is_orthogonal(matrix):
         raise LayerError("its quarot_hadamard is not an orthogonal matrix")
-    return 0, fields | {"basis": matrix.T.contiguous()}
+    return 0, fields | {"basis": Entry.of(matrix.T.contiguous())}
+
+
+def is_orthogonal(matrix: Tensor) -> bool:
+    """Tried on one vector, which is enough to show damage."""
+    probe = torch.linspace(1, 2, len(matrix))
+    return torch.allclose(probe @ matrix @ matrix.T, probe, atol=0.1)
 
 
 def _origin(
@@ -196,7 +214,7 @@ def _origin(
     if fmt.group:
         return f"{declared} in blocks", Stock.REFUSES
     if dtype != torch.int8:
-        plain = scale.numel() == 1 and not config.rotation and parts["weight"].dtype == dtype
+        plain = scale.numel() == 1 and not config.rotation and parts["weight"].dtype != torch.uint8
         return "ComfyUI FP8", Stock.OPENS if plain and "weight_scale" in parts else Stock.MISREADS
     fits = config.rotation == fmt.rotation and "weight_scale" in parts
     return "ComfyUI INT8", Stock.OPENS if fits else Stock.REFUSES

@@ -1,20 +1,23 @@
-"""Sorting a file's tensors into quantized layers and the rest. Only scales and configs are read."""
+"""Sorting a file's tensors into quantized layers and the rest. Only small tensors are read."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, LayerConfig, config_tensor, read_config
-from .container import CheckpointError, Entry, TensorFile, parse_json_object
-from .contents import Checkpoint, LayerError, Stock, layer_name
+from ..text import examples
+from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, VERSION_KEY, LayerConfig, config_tensor, read_config
+from .container import FNUZ, CheckpointError, Entry, TensorFile, parse_json_object
+from .contents import Checkpoint, LayerError, Stock, StoredLayer, layer_name
+from .damage import zero_warnings
 from .layouts import FP8_FORMATS, INT8_FORMATS, NATIVE_FP8, PART_KEYS, SCALE_KEYS, TURBO_KEYS, read_scale, recognise
+from .leftovers import ACTIVATION_RANGE, attached, changes_codes, check_extras, check_stray_codes
 from .names import is_adapter, is_turbo_branch, network_prefix, without_wrappers
-from .own import FIELD_KEYS, OWN_FORMAT, recognise_own
+from .other_tools import translate_keys
+from .pack_layout import FIELD_KEYS, PACK_FORMAT, recognise_pack
 
 # What ComfyUI reads and this pack does not. The loader asks the running ComfyUI instead.
 COMFY_FORMATS = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "w3a8_int8", "w5a8_int8", "w6a8_int8")
@@ -24,8 +27,7 @@ _FSDP_WRAPPER = "._checkpoint_wrapped_module."
 _WAN_PATCH = (1, 2, 2)
 _SCALED_FP8_PEAK = 224  # A scale takes the largest code to 448. No diffusion model's weight is near it.
 _FP8_SAMPLES = 4
-# Tensors of other quantizers that change what a layer's codes mean.
-_UNREAD_PART = re.compile(r"(?!input|output).*(zero|offset|smooth|pre_quant_scale|weight_scale_2|svd_)")
+_FP8 = (*NATIVE_FP8, *FNUZ)
 
 
 def read_checkpoint(file: TensorFile, host_formats: Collection[str] = COMFY_FORMATS) -> Checkpoint:
@@ -42,12 +44,16 @@ class _Reader:
         self.host_formats = host_formats
         self.tensors = {key.replace(_FSDP_WRAPPER, "."): entry for key, entry in file.entries.items()}
         metadata = {key: value for key, value in file.metadata.items() if key != HEADER_KEY}
-        self.result = Checkpoint(file.path, metadata, self.tensors)
+        self.result = Checkpoint(file.path, metadata, self.tensors, warnings=list(file.warnings))
+        self.result.stock_opens = file.stock_opens
+        self.tools = translate_keys(self.result)
         self.header = _header_configs(file)
         self.prefix = network_prefix(self.tensors)
         markers = [key for key in self.tensors if key.rpartition(".")[2] in _MARKERS]
         self.markers = {key[: key.rfind(".") + 1]: self.tensors.pop(key) for key in markers}
         self.owners = {key.rpartition(".")[0] for key in self.tensors if key.endswith((".weight", ".int8_weight"))}
+        self.attached = attached(self.tensors, self.owners)
+        self.bare: list[str] = []  # INT8 layers with nothing that says whether they are rotated
         claimed = {spelling for name in self.owners for spelling in self._spellings(name)}
         self.unclaimed = {without_wrappers(name): name for name in self.header if name not in claimed}
         self.unknown_in_header = sorted(self.header.keys() - set(map(self._listed_as, self.owners)) - claimed)
@@ -57,26 +63,44 @@ class _Reader:
         try:
             for name in sorted(self.owners):
                 self._read_layer(name)
-            for key, entry in self.tensors.items():
+            for key in self.tensors:
                 name, _, word = key.rpartition(".")
-                if word in (*SCALE_KEYS, CONFIG_KEY) and name not in self.owners:
-                    raise LayerError(f"it has a {word} but its weight is missing")
-                if f"{name}.weight" in result.layers and _UNREAD_PART.match(word) and entry.read().float().any():
-                    raise LayerError(f"it has a {word}, so its codes are in a layout that this pack cannot decode")
+                if word in (*SCALE_KEYS, CONFIG_KEY, "_weight_scale", "_scale") and name not in self.owners:
+                    if word != "_scale" or name.endswith(".weight"):
+                        raise LayerError(f"it has a {word} but its weight is missing")
         except LayerError as error:
-            raise CheckpointError(result.path, str(error), name) from error
+            raise CheckpointError(result.path, str(error), layer_name(name)) from error
+        check_stray_codes(result)
+        self._check_lost_rotations()
         if key := self._fp8_without_its_scale():
             cause = "its weight is scaled FP8 but its scale is missing, so it cannot be decoded"
             raise CheckpointError(result.path, cause, layer_name(key))
         self._mend_turbodiffusion()
+        self.tensors |= {key: entry.to(torch.bfloat16) for key, entry in self.tensors.items() if entry.dtype in FNUZ}
+        result.warnings += zero_warnings(result)
         return result
+
+    def _check_lost_rotations(self) -> None:
+        """A layer that has lost its config or its matrix passes for a plain one. Only the rest of the file can tell."""
+        layers, path = self.result.layers, self.result.path
+        if self.bare and VERSION_KEY in self.result.metadata:
+            raise CheckpointError(path, "its config is missing, so there is no telling if it is rotated", self.bare[0])
+        rotated = {key: layer for key, layer in layers.items() if layer.format.rotation or "basis" in layer.fields}
+        odd = self.bare if rotated else []
+        if any("input_gain" in layer.fields for layer in rotated.values()):
+            odd = odd + [layer_name(key) for key, layer in rotated.items() if layer.layout == "Toolkit QuaRot"]
+        if odd:
+            self.result.warnings.append(
+                f"{path.name} gives other layers a rotation or an input gain, but none to {examples(odd)}. "
+                "If that was lost, results are wrong."
+            )
 
     def _fp8_without_its_scale(self) -> str:
         """The key of a weight that passes for a plain cast but holds codes. Text encoders do have such large values."""
         plain = {
             key: entry
             for key, entry in self.result.matrices().items()
-            if entry.dtype in NATIVE_FP8 and entry.numel and key.startswith(self.prefix)
+            if entry.dtype in _FP8 and entry.numel and key.startswith(self.prefix)
         }
 
         def holds_codes(key: str) -> bool:
@@ -119,25 +143,46 @@ class _Reader:
             config = LayerConfig({FLOAT_INPUT_KEY: True}) if marker.numel == 2 else None
         weight = self.tensors[keys["int8_weight" if turbo else "weight"]]
 
-        if config is not None and config.format == OWN_FORMAT and not turbo:
-            self.result.layers[key] = recognise_own(self._take(self._find(name, FIELD_KEYS.values())), config)
+        if config is not None and config.format == PACK_FORMAT and not turbo:
+            keys = self._find(name, FIELD_KEYS.values())
+            self._check_extras(name, keys, config)
+            self.result.layers[key] = recognise_pack(self._take(keys), config)
         elif config is not None and self._is_comfys(name, config):
             self.result.foreign[key] = config.format
             self.tensors[f"{name}.{CONFIG_KEY}"] = Entry.of(config_tensor(config.values))
-        elif not turbo and _is_float(weight, keys, config):
-            self._read_float(keys, marker is not None or (config is not None and bool(config.format)))
+        elif not turbo and _is_float(weight, keys, self._extras(name, keys), config):
+            self._read_float(name, keys, marker is not None or (config is not None and bool(config.format)))
         else:
             if config is None and weight.dtype == torch.int8 and self.unknown_in_header:
                 raise LayerError(
                     f"it has no config, and {HEADER_KEY} lists layers under names that the file does not have, such "
                     f"as {self.unknown_in_header[0][:200]}. There is no telling whether it is rotated"
                 )
+            if name in self.tools:  # its input scale may be for activations of any type
+                keys.pop("input_scale", None)
+            self._check_extras(name, keys, config)
             layer = recognise(self._take(keys), config, marker is not None)
-            if layer.stock == Stock.OPENS and (moved or listed not in self._spellings(name)[:2]):
-                layer = replace(layer, stock=Stock.MISREADS)
-            if isinstance(self.header.get(listed), str):
-                layer = replace(layer, stock=Stock.REFUSES)
-            self.result.layers[key] = layer
+            self.result.layers[key] = self._judged(layer, name, moved or listed not in self._spellings(name)[:2])
+            unmarked = config is None and name not in self.tools and not {"SCB", "quarot_hadamard"} & keys.keys()
+            if unmarked and not turbo and weight.dtype == torch.int8:
+                self.bare.append(name)
+
+    def _judged(self, layer: StoredLayer, name: str, misplaced: bool) -> StoredLayer:
+        """The layer, with what its place in the file adds to its layout and to stock ComfyUI's reading of it."""
+        if name in self.tools:
+            return replace(layer, layout=self.tools[name], stock=Stock.MISREADS)
+        if isinstance(self.header.get(self._listed_as(name)), str):
+            return replace(layer, stock=Stock.REFUSES)
+        return replace(layer, stock=max(layer.stock, Stock.MISREADS)) if misplaced else layer
+
+    def _extras(self, name: str, keys: dict[str, str]) -> list[str]:
+        """The last words of the layer's tensors that are neither its bias nor among `keys`."""
+        return [word for word in self.attached[name] if word not in keys and f"{name}.{word}" in self.tensors]
+
+    def _check_extras(self, name: str, keys: dict[str, str], config: LayerConfig | None) -> None:
+        extras = {word: self.tensors[f"{name}.{word}"] for word in self._extras(name, keys)}
+        for word in check_extras(extras, described=config is not None and bool(config.format)):
+            del self.tensors[f"{name}.{word}"]
 
     def _is_comfys(self, name: str, config: LayerConfig) -> bool:
         if config.format in (*INT8_FORMATS, *FP8_FORMATS):
@@ -147,19 +192,32 @@ class _Reader:
             raise LayerError(f"its format {config.format[:60]!r} is unknown to this pack and to ComfyUI; {remedy}")
         return bool(config.format)
 
-    def _read_float(self, keys: dict[str, str], scaled: bool) -> None:
-        """A float weight, or an FP8 one that is no matrix. Scaled FP8 files give some of those a scale too."""
-        key = keys.pop("weight")
-        if not any(word in keys for word in SCALE_KEYS):
+    def _read_float(self, name: str, keys: dict[str, str], scaled: bool) -> None:
+        """A float weight, or codes that are no matrix, such as a convolution's. Those are decoded."""
+        key, scales = keys["weight"], {word: part for word, part in keys.items() if word in SCALE_KEYS}
+        weight = self.tensors[key]
+        for word in self._extras(name, {"weight": key, **scales}):
+            if ACTIVATION_RANGE.fullmatch(word) and (scaled or self.tools or len(weight.shape) == 2):
+                del self.tensors[f"{name}.{word}"]
+            elif changes_codes(word) and len(weight.shape) == 2:
+                self.result.fixed[key] = f"has another quantizer's {word}"
+        if not scales:
             return
-        weight, scale = self.tensors[key], read_scale(self._take(keys))
-        if (scale == 1).all():
+        if weight.dtype.itemsize == 1:
+            self._check_extras(name, {"weight": key, **scales}, None)
+        scale = read_scale(self._take(scales))
+        if weight.dtype.is_floating_point and (scale == 1).all():
             return
-        if scale.numel() != 1 or not (scaled or weight.dtype in NATIVE_FP8):
+        by_rows = weight.dtype.itemsize == 1 and scale.shape[:1] == weight.shape[:1] == (scale.numel(),)
+        if not by_rows and (scale.numel() != 1 or not (scaled or weight.dtype.itemsize == 1)):
             raise LayerError(
                 f"it has a scale, but its weight is {weight.dtype} {list(weight.shape)}, not a matrix of codes"
             )
-        self.tensors[key] = Entry(torch.float32, weight.shape, lambda: weight.read().float() * scale.reshape(()))
+        scale = scale.reshape([-1, *[1] * len(weight.shape)][: len(weight.shape)])
+        self.tensors[key] = replace(
+            weight, dtype=torch.float32, read=lambda: weight.read().float() * scale, at_hand=None
+        )
+        self.result.decoded.append(key)
 
     def _mend_turbodiffusion(self) -> None:
         key = f"{self.prefix}patch_embedding.weight"
@@ -167,7 +225,7 @@ class _Reader:
         wan = f"{self.prefix}head.modulation" in self.tensors
         if wan and flat is not None and len(flat.shape) == 2 and flat.shape[1] % 4 == 0:
             self.tensors[key] = Entry.of(flat.read().reshape(flat.shape[0], -1, *_WAN_PATCH))
-            self.result.mended = True
+            self.result.stock_opens = False
         if branch := [key for key in self.tensors if is_turbo_branch(key)]:
             self.result.fixed |= dict.fromkeys(branch, "unused by ComfyUI")
             self.result.warnings.append(
@@ -176,11 +234,14 @@ class _Reader:
             )
 
 
-def _is_float(weight: Entry, keys: dict[str, str], config: LayerConfig | None) -> bool:
+def _is_float(weight: Entry, keys: dict[str, str], extras: list[str], config: LayerConfig | None) -> bool:
     declared = config.format if config else ""
-    if weight.dtype in NATIVE_FP8:
-        scaled = any(word in keys for word in SCALE_KEYS)
-        return not (scaled or declared) or (scaled and len(weight.shape) != 2)
+    scaled = any(word in keys for word in SCALE_KEYS)
+    if weight.dtype in _FP8:
+        unknown_scale = len(weight.shape) > 1 and any("scale" in word and changes_codes(word) for word in extras)
+        return len(weight.shape) != 2 if scaled else not (declared or unknown_scale)
+    if weight.dtype == torch.int8 and len(weight.shape) > 2:
+        return scaled and config is None and keys.keys() <= {"weight", "weight_scale", "input_scale"}
     if not weight.dtype.is_floating_point:
         return weight.dtype.itemsize > 1 and config is None and len(keys) == 1  # a table of indices
     return config is None or not (declared in INT8_FORMATS or config.rotation)

@@ -12,14 +12,18 @@ from torch import Tensor
 from ..convert.report import format_bytes
 from ..schemes.fp8 import FLOAT_INPUT, FP8_SCHEMES
 from ..schemes.int8 import W8A8_SCHEMES
+from ..text import printable_lines
 from ..weights import QuantWeight
-from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, config_tensor
-from .contents import layer_name
-from .layouts import NATIVE_FP8, NATIVE_INT8
-from .own import FIELD_KEYS, VERSION, own_config
+from .config import CONFIG_KEY, FLOAT_INPUT_KEY, HEADER_KEY, VERSION_KEY, LayerConfig, config_tensor
+from .container import CheckpointError, Entry
+from .contents import LayerError, Stock, layer_name
+from .damage import is_finite, value_fault
+from .layouts import NATIVE_FP8, NATIVE_INT8, recognise
+from .names import network_prefix
+from .pack_layout import FIELD_KEYS, VERSION, pack_config, recognise_pack
+from .stock import DIFFUSION, ModelKind
 from .writer import write_tensors
 
-VERSION_KEY = "w8a8_version"
 # These describe the tensors of the source, and would be wrong for the new ones.
 _STALE_METADATA = (HEADER_KEY, "modelspec.hash_sha256")
 _LAYER_KEYS = (*FIELD_KEYS.values(), "input_scale", CONFIG_KEY)
@@ -29,13 +33,24 @@ _LAYER_KEYS = (*FIELD_KEYS.values(), "input_scale", CONFIG_KEY)
 class Saved:
     path: Path
     size: int
-    own_layers: int  # how many layers are in our layout
+    own_layers: int  # how many layers are in this pack's layout
+    kind: ModelKind = DIFFUSION
+
+    @property
+    def stock(self) -> Stock:
+        return Stock.REFUSES if self.own_layers else self.kind.quantized
 
     def __str__(self) -> str:
         opens = "Stock ComfyUI opens it without this pack."
         if self.own_layers:
-            opens = f"Only W8A8Loader opens it: {self.own_layers} layers are in a form that ComfyUI cannot read."
-        return f"Wrote {self.path} ({format_bytes(self.size)}).\n{opens}"
+            reader = "W8A8Loader" if self.kind == DIFFUSION else "this pack's load_quantized()"
+            opens = f"Only {reader} opens it: {self.own_layers} layers are in a form that ComfyUI cannot read."
+        elif self.stock != Stock.OPENS:
+            opens = (
+                f"This is {self.kind.name}. ComfyUI reads quantized layers only in diffusion models and large text "
+                "encoders; give it the float file of any other."
+            )
+        return printable_lines([f"Wrote {self.path} ({format_bytes(self.size)}).", opens])
 
 
 def save_model(
@@ -47,20 +62,29 @@ def save_model(
     overwrite: bool = False,
     step: Callable[[], object] = lambda: None,
 ) -> Saved:
-    """Make and write each tensor and layer in turn, calling `step` before each. A layer's key is its weight's."""
+    """Make and write each tensor and layer in turn, calling `step` before each. A layer's key is its weight's.
+
+    Whatever the loader would refuse raises CheckpointError, and nothing is written.
+    """
     own_layers = 0
+    network = network_prefix([*tensors, *layers])
 
     def produce() -> Iterator[tuple[str, Tensor]]:
         nonlocal own_layers
         for key, make_tensor in tensors.items():
             step()
-            yield key, make_tensor()
+            tensor = make_tensor()
+            if key.startswith(network) and (fault := value_fault(key, tensor)):
+                raise CheckpointError(path, f"was not written: {fault}")
+            yield key, tensor
         for key, make_layer in layers.items():
             step()
-            weight = make_layer()
-            parts = _native_parts(weight)
-            own_layers += parts is None
-            for word, tensor in (parts or _own_parts(weight)).items():
+            try:
+                parts, native = _checked_parts(make_layer().to("cpu"))
+            except LayerError as error:
+                raise CheckpointError(path, f"was not written: layer {layer_name(key)}: {error}") from error
+            own_layers += not native
+            for word, tensor in parts.items():
                 yield f"{layer_name(key)}.{word}", tensor
 
     names = [*tensors, *(f"{layer_name(key)}.{word}" for key in layers for word in _LAYER_KEYS)]
@@ -69,7 +93,21 @@ def save_model(
     return Saved(path, size, own_layers)
 
 
-def _native_parts(weight: QuantWeight) -> dict[str, Tensor] | None:
+def _checked_parts(weight: QuantWeight) -> tuple[dict[str, Tensor], bool]:
+    """The layer's tensors, which the reader has accepted, and whether they are in ComfyUI's layout."""
+    if not is_finite(weight.codes):
+        raise LayerError("its codes hold NaN")
+    native = _native_parts(weight)
+    parts, config = native or ({FIELD_KEYS[name]: t for name, t in weight.tensors().items()}, pack_config(weight))
+    entries = {word: Entry.of(tensor) for word, tensor in parts.items()}
+    if native:
+        recognise(entries, LayerConfig(config), legacy_marker=False)
+    else:
+        recognise_pack(entries, LayerConfig(config))
+    return parts | {CONFIG_KEY: config_tensor(config)}, bool(native)
+
+
+def _native_parts(weight: QuantWeight) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
     fmt = weight.format
     if fmt.group or not weight.tensors().keys() <= {"codes", "scale", "input_scale"}:
         return None
@@ -89,9 +127,4 @@ def _native_parts(weight: QuantWeight) -> dict[str, Tensor] | None:
         return None
     if fmt.scheme == "int8_weight" or fmt.variant == FLOAT_INPUT:
         config[FLOAT_INPUT_KEY] = True
-    return parts | {CONFIG_KEY: config_tensor(config)}
-
-
-def _own_parts(weight: QuantWeight) -> dict[str, Tensor]:
-    parts = {FIELD_KEYS[name]: tensor for name, tensor in weight.tensors().items()}
-    return parts | {CONFIG_KEY: config_tensor(own_config(weight.format))}
+    return parts, config

@@ -44,6 +44,7 @@ def file_conversion(
     keep = Keep.EVERYTHING if checkpoint.quantized and not requantize else Keep.IF_PLANNED
     conversion = Conversion(sources, options, keep, partial(CheckpointError, checkpoint.path))
     conversion.report.warnings[:0] = checkpoint.warnings
+    conversion.report.notes += checkpoint.notes
     if keep is Keep.EVERYTHING:
         _explain_kept(conversion, switch)
     return conversion

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
+import time
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +19,10 @@ from .container import DTYPES, MAX_HEADER_BYTES, METADATA_KEY, CheckpointError, 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = 8
 _ENTRY_BYTES = 128  # A header entry without its name: type, up to six dimensions and two offsets.
+_LOCK_WAITS = (0.1, 0.2, 0.4, 0.8, 1.5, 3.0, 6.0)  # seconds; virus scanners hold a new file open for a moment
+_ON_WINDOWS = os.name == "nt"
+# Names that Windows accepts, but not as a file's: a stream inside another file, or a device.
+_WINDOWS_TRAP = re.compile(r"(?i).*:.*|(con|prn|aux|nul|com\d|lpt\d) *(\..*)?")
 
 
 def write_tensors(
@@ -31,7 +38,7 @@ def write_tensors(
     The header comes first in the file but is known last, so room is set aside for `possible_names`, which must
     include every name that `tensors` yields. After any exception `path` is as it was.
     """
-    _check_free(path, overwrite)
+    check_target(path, overwrite)
     room = len(_encode({METADATA_KEY: metadata})) + sum(len(_encode(name)) + _ENTRY_BYTES for name in possible_names)
     room += -room % _ALIGNMENT
     if room > MAX_HEADER_BYTES:
@@ -50,13 +57,42 @@ def write_tensors(
             stream.flush()
             os.fsync(stream.fileno())
         _check_free(path, overwrite)
-        partial.replace(path)
+    except BaseException as error:
+        with suppress(OSError):
+            partial.unlink()
+        if isinstance(error, OSError):
+            raise CheckpointError(path, f"was not written ({error.strerror or error})") from error
+        raise
+    _rename(partial, path)
+    return size
+
+
+def check_target(path: Path, overwrite: bool) -> None:
+    """Raises CheckpointError unless `path` can be written. The file system is asked, with a name that is no shorter."""
+    if "\0" in str(path):
+        raise CheckpointError(path, "was not written (its name holds a null character)")
+    if _ON_WINDOWS and _WINDOWS_TRAP.fullmatch(path.name):
+        raise CheckpointError(path, "was not written (Windows gives this name another meaning)")
+    try:
+        _check_free(path, overwrite)
+        trial = path.with_suffix("." + uuid.uuid4().hex[: max(len(path.suffix) - 1, 8)])
+        trial.touch(exist_ok=False)
     except OSError as error:
         raise CheckpointError(path, f"was not written ({error.strerror or error})") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
-    return size
+    with suppress(OSError):
+        trial.unlink()
+
+
+def _rename(finished: Path, path: Path) -> None:
+    for wait in (*_LOCK_WAITS, None):
+        try:
+            finished.replace(path)
+            return
+        except OSError as error:
+            if wait is None or not isinstance(error, PermissionError):
+                cause = f"could not be given its name ({error.strerror}). The finished file is {finished}; rename it"
+                raise CheckpointError(path, cause) from error
+            time.sleep(wait)
 
 
 def _check_free(path: Path, overwrite: bool) -> None:

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from ..device_types import device_holds
 from ..runner import Route, Runner
+from ..schemes.fp8 import E4M3, FP8_SCHEMES
 from ..weights import QuantWeight
-from .layers import LayerSource
+from .layers import LayerPlan, LayerSource
 from .losses import describe
 from .options import FLOAT, Options
 from .policy import plan_layers
@@ -43,6 +45,20 @@ class Conversion:
         self.plans = {plan.name: settle(self.sources[plan.name], plan, options, keep) for plan in plans}
         self.report = Report(warnings=warnings)
         self._records: dict[str, LayerRecord] = {}
+        for plan in plans:
+            self._avoid_missing_fp8(plan)
+
+    def _avoid_missing_fp8(self, wanted: LayerPlan) -> None:
+        """Stored FP8 codes cannot stay on a device that lacks the type, so the layer gets what the options give."""
+        source, fmt = self.sources[wanted.name], self.plans[wanted.name].format
+        runs = source.placement.runs
+        if fmt is None or fmt.scheme not in FP8_SCHEMES or runs is None or device_holds(runs[0], E4M3):
+            return
+        lacks = f"{runs[0].type} has no FP8 type"
+        if wanted.format is not None and wanted.format.scheme in FP8_SCHEMES:
+            raise self._error(f"{lacks}, so it cannot run {wanted.format.scheme}. Choose another scheme.")
+        self.plans[wanted.name] = wanted.because("decoded from FP8")
+        self.report.warn(f"{lacks}, so the FP8 layers were decoded and quantized as the options say.")
 
     @property
     def workspace_bytes(self) -> int:
@@ -69,6 +85,8 @@ class Conversion:
 
     def _quantize(self, name: str, device: torch.device) -> QuantWeight:
         w = self.sources[name].read(device)
+        if not device_holds(device, w.dtype):
+            w = w.bfloat16()
         try:
             weight, loss = quantize_layer(w, self.plans[name], self.options, device)
         except ValueError as fault:

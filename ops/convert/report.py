@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ...kernels.runtime.log import log
+from ..text import printable, printable_lines
 from .losses import Loss
 from .options import FLOAT
 
@@ -52,7 +53,7 @@ class Report:
     def log_warnings(self) -> None:
         for warning in self.warnings:
             if warning not in self._logged:
-                log.warning("W8A8: %s", warning)
+                log.warning("W8A8: %s", printable(warning))
 
     @property
     def quantized(self) -> list[LayerRecord]:
@@ -82,4 +83,4 @@ class Report:
             lines.append(f"{len(names):>5} {title}" + ("" if len(names) == len(self.quantized) else f": {examples}"))
         if kernels := dict.fromkeys(kernel for layer in self.layers for kernel in layer.kernels):
             lines.append(f"Kernels: {', '.join(kernels)}.")
-        return "\n".join(lines + self.notes)
+        return printable_lines(lines + self.notes)

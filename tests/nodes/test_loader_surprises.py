@@ -113,9 +113,9 @@ def test_a_scheme_that_reaches_no_float_layer_is_reported(flux, folder):
     assert "15 layers that the file holds in float stay so" in report
 
 
-@pytest.mark.parametrize("key", [None, "weight_scale_inv"])
-def test_scaled_fp8_with_no_known_scale_at_all_is_refused(key, flux, folder):
-    with pytest.raises(CheckpointError, match=r"layer \w+_blocks.*scale is missing"):
+@pytest.mark.parametrize(("key", "cause"), [(None, "scale is missing"), ("w_scale", "it has a w_scale")])
+def test_scaled_fp8_with_no_known_scale_at_all_is_refused(key, cause, flux, folder):
+    with pytest.raises(CheckpointError, match=rf"layer \w+_blocks.*{cause}"):
         folder.load(folder.write(stored(flux, lambda w: fp8(w, key))))
 
 

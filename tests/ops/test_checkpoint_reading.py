@@ -44,7 +44,7 @@ def test_layout_keeps_its_codes_and_computes_its_weight(name, tmp_path):
     weight = checkpoint.layers[KEY].load()
     assert weight.format.scheme == scheme
     assert not checkpoint.tensors
-    assert torch.equal(weight.codes.float(), parts.get("weight", parts.get("int8_weight")).float())
+    assert torch.equal(weight.codes.float(), max(parts.values(), key=torch.numel).float())
     assert_decodes(checkpoint.layers[KEY], expected)
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

@@ -73,6 +73,23 @@ def bitsandbytes(w):
     }, decoded
 
 
+def quanto(w, dtype=torch.int8):
+    parts, decoded = scaled(w, dtype=dtype, kind=torch.bfloat16)
+    ranges = {word: torch.tensor(0.5, dtype=torch.bfloat16) for word in ("input_scale", "output_scale")}
+    return {"weight._data": parts["weight"], "weight._scale": parts["weight_scale"], **ranges}, decoded
+
+
+def torchao(w, dtype=torch.int8):
+    parts, decoded = scaled(w, dtype=dtype)
+    zeros = {"_weight_zero_point": torch.zeros(len(w), 1, dtype=dtype)} if dtype == torch.int8 else {}
+    return {"_weight_qdata": parts["weight"], "_weight_scale": parts["weight_scale"], **zeros}, decoded
+
+
+def _fp8_with_scale_inv(w):
+    parts, decoded = blocks(w, None, 128, E4M3)
+    return {"weight": parts["weight"], "weight_scale_inv": parts["weight_scale"]}, decoded
+
+
 def toolkit(w, hadanorm=False):
     sigma = w.abs().amax(0).clamp_min(1e-6) ** -0.5 if hadanorm else 1
     parts, decoded = scaled(w * sigma, None, sylvester(128))
@@ -146,6 +163,11 @@ LAYOUTS = {
         "fp8_dynamic",
     ),
     "fp8 row blocks": (_fp8_in_row_blocks, "fp8_dynamic"),
+    "fp8 scale_inv": (_fp8_with_scale_inv, "fp8_dynamic"),
+    "quanto": (quanto, "int8_row"),
+    "quanto fp8": (partial(quanto, dtype=E4M3), "fp8_dynamic"),
+    "torchao": (torchao, "int8_row"),
+    "torchao fp8": (partial(torchao, dtype=E4M3), "fp8_dynamic"),
 }
 
 

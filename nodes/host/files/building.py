@@ -7,6 +7,7 @@ which weight it stands for, and takes no memory.
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.model_detection
@@ -18,8 +19,22 @@ import torch
 from torch import Tensor
 
 from ....ops.checkpoint.container import CheckpointError
-from ....ops.checkpoint.contents import Checkpoint, StoredLayer
+from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.leftovers import unused_warnings
 from ....ops.checkpoint.sources import FileWeight
+from ....ops.text import examples
+
+# What ComfyUI's detection and its models' constructors raise for a tensor that is absent or has an odd shape.
+MISFIT_ERRORS = (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, AssertionError)
+
+
+@dataclass
+class _Loaded:
+    """What the layers note while ComfyUI loads them."""
+
+    keys: dict[torch.nn.Module, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -41,19 +56,25 @@ def detect(state: dict[str, Tensor], metadata: dict[str, str]) -> Any:
     return config
 
 
-def build(checkpoint: Checkpoint) -> tuple[Any, dict[torch.nn.Module, str], list[str]]:
-    """The patcher; the key of each linear layer's weight, "" if the file has none; and the layers that were decoded.
+def build(checkpoint: Checkpoint) -> tuple[Any, dict[torch.nn.Module, str]]:
+    """The patcher, and the key of each linear layer's weight, "" if the file has none.
 
-    Those are the quantized ones that go to something other than a linear layer, such as an embedding table.
+    Tensors that the model lacks, has no place for, or takes decoded go into the checkpoint's warnings and notes.
     """
     sources: dict[str, FileWeight] = {**checkpoint.matrices(), **checkpoint.layers}
-    patcher, keys = _build(checkpoint, sources, ())
+    patcher, loaded = _build(checkpoint, sources, ())
     # A mapped float weight is its own placeholder, so whatever took it has the real thing.
-    unclaimed = [key for key in sources.keys() - keys.values() if getattr(sources[key], "at_hand", None) is None]
+    unclaimed = [key for key in sources.keys() - loaded.keys.values() if getattr(sources[key], "at_hand", None) is None]
     if unclaimed:
-        del patcher, keys
-        patcher, keys = _build(checkpoint, sources, unclaimed)
-    return patcher, keys, sorted(checkpoint.layers.keys() & unclaimed)
+        del patcher, loaded
+        patcher, loaded = _build(checkpoint, sources, unclaimed)
+    if loaded.missing:
+        lacks = f"{checkpoint.path.name} lacks tensors that the model has: {examples(loaded.missing)}."
+        checkpoint.warnings.append(f"{lacks} Results are wrong if it uses them.")
+    checkpoint.warnings += unused_warnings(checkpoint, loaded.unexpected)
+    if decoded := sorted(map(layer_name, (checkpoint.layers.keys() & unclaimed) | {*checkpoint.decoded})):
+        checkpoint.notes.append(f"Some quantized tensors are no linear layer's, and were decoded: {examples(decoded)}.")
+    return patcher, loaded.keys
 
 
 def fill(layer: Any, weight: Tensor, dynamic: bool) -> None:
@@ -63,24 +84,25 @@ def fill(layer: Any, weight: Tensor, dynamic: bool) -> None:
     comfy.utils.set_attr_param(layer, "weight", weight)
 
 
-def _build(
-    checkpoint: Checkpoint, sources: dict[str, FileWeight], real: Collection[str]
-) -> tuple[Any, dict[torch.nn.Module, str]]:
+def _build(checkpoint: Checkpoint, sources: dict[str, FileWeight], real: Collection[str]) -> tuple[Any, _Loaded]:
     state = {key: entry.keep() for key, entry in checkpoint.tensors.items() if key not in sources}
     given = {key: _tensor_for(source, key in real) for key, source in sources.items()}
     waiting = {id(tensor): key for key, tensor in given.items() if key not in real}
     state |= given
-    keys: dict[torch.nn.Module, str] = {}
+    loaded = _Loaded()
     dtype, operations = _stock_choices(checkpoint, state)
-    options = {"dtype": dtype, "custom_operations": _deferring(operations, waiting, keys)}
+    options = {"dtype": dtype, "custom_operations": _deferring(operations, waiting, loaded)}
     try:
         patcher = comfy.sd.load_diffusion_model_state_dict(state, model_options=options, metadata=checkpoint.metadata)
-    except RuntimeError as error:
-        raise CheckpointError(checkpoint.path, f"it does not fit the model that ComfyUI detects: {error}") from error
-    found = dict(keys)
+    except MISFIT_ERRORS as error:
+        first, *rest = map(str.strip, str(error).split("\n"))
+        cause = f"it does not fit the model that ComfyUI detects: {first}"
+        raise CheckpointError(checkpoint.path, cause, details=rest) from error
+    # ComfyUI takes the tensors that it renames or loads out of `state`.
+    result = replace(loaded, keys=dict(loaded.keys), unexpected=[*loaded.unexpected, *state])
     waiting.clear()  # the class outlives this call, and ids are reused
-    keys.clear()
-    return patcher, found
+    loaded.keys.clear()
+    return patcher, result
 
 
 def _tensor_for(source: FileWeight, real: bool) -> Tensor:
@@ -103,7 +125,7 @@ def _stock_choices(checkpoint: Checkpoint, state: dict[str, Tensor]) -> tuple[to
     return dtype, comfy.ops.pick_operations(dtype, cast, model_config=config)
 
 
-def _deferring(operations: Any, waiting: dict[int, str], keys: dict[torch.nn.Module, str]) -> type:
+def _deferring(operations: Any, waiting: dict[int, str], loaded: _Loaded) -> type:
     class Linear(operations.Linear):  # type: ignore[misc]
         def __init__(
             self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
@@ -114,6 +136,7 @@ def _deferring(operations: Any, waiting: dict[int, str], keys: dict[torch.nn.Mod
             self.weight: Any = None  # Windows charges even untouched memory against the page file
 
         def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+            loaded.missing, loaded.unexpected = args[2:4]  # torch's lists for the whole model
             shape, weight = (self.out_features, self.in_features), state.get(f"{prefix}weight")
             if self.weight is not None or (weight is not None and id(weight) not in waiting):
                 if self.weight is None and self._wants_storage:
@@ -121,7 +144,7 @@ def _deferring(operations: Any, waiting: dict[int, str], keys: dict[torch.nn.Mod
                 return super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-any-return]
             if weight is not None and tuple(weight.shape) != shape:
                 raise RuntimeError(f"layer {prefix[:-1]} is {list(weight.shape)} and should be {list(shape)}")
-            keys[self] = waiting.get(id(weight), "")
+            loaded.keys[self] = waiting.get(id(weight), "")
             if self.bias is not None:
                 self.bias.detach().zero_()  # in case the file has none
             others = {key: value for key, value in state.items() if key != f"{prefix}weight"}

@@ -11,10 +11,12 @@ import comfy.quant_ops
 import comfy.utils
 import torch
 
-from ....ops.checkpoint.container import CheckpointError, Entry, TensorFile, open_tensor_file
-from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.container import CheckpointError, Entry, TensorFile
+from ....ops.checkpoint.contents import Checkpoint, StoredLayer
+from ....ops.checkpoint.damage import check_values
 from ....ops.checkpoint.names import is_turbo_branch
 from ....ops.checkpoint.reader import read_checkpoint
+from ....ops.checkpoint.shards import open_model
 from ....ops.checkpoint.sources import FileWeight, file_conversion, file_source
 from ....ops.convert.options import Options
 from ....ops.convert.pipeline import Conversion
@@ -30,12 +32,11 @@ from .renaming import find_network
 def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
     """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
     network = _open(Path(path), requantize)
-    patcher, keys, decoded = build(network)
+    patcher, keys = build(network)
     conversion, weights = _plan(network, patcher, keys, options, requantize)
-    if decoded:
-        names = ", ".join(map(layer_name, decoded[:3]))
-        note = f"{len(decoded)} quantized tensors are no linear layer's, and were decoded: {names}."
-        conversion.report.notes.append(note)
+    layers = linears(patcher.model)
+    rounded = {keys[layers[name]] for name, plan in conversion.plans.items() if plan.format and not plan.as_stored}
+    check_values(network, skip=rounded)  # those are checked as they are quantized
 
     def leave(layer: Any) -> None:
         if (weight := weights.get(layer)) is not None:
@@ -51,15 +52,19 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
 
 
 def _open(path: Path, requantize: bool) -> Checkpoint:
-    file = open_tensor_file(path)
+    file = open_model(path)
     if _worth_mapping(file, requantize):
-        try:
-            file = file.mapped_as(comfy.utils.load_torch_file(str(path)))
-        except Exception as error:  # safetensors has an exception type of its own
-            raise CheckpointError(path, f"ComfyUI cannot open it ({error})") from error
+        file = file.mapped_by(_map)
     checkpoint = read_checkpoint(file, comfy.quant_ops.QUANT_ALGOS)
     checkpoint.tensors = {key: entry for key, entry in checkpoint.tensors.items() if not is_turbo_branch(key)}
     return find_network(checkpoint)
+
+
+def _map(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return dict(comfy.utils.load_torch_file(str(path)))
+    except Exception as error:  # safetensors has an exception type of its own
+        raise CheckpointError(path, f"ComfyUI cannot open it ({error})") from error
 
 
 def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
@@ -67,7 +72,7 @@ def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
 
     Otherwise a mapping only costs: Windows charges the whole file against the page file.
     """
-    if file.pickled or file.path.suffix.lower() not in (".safetensors", ".sft"):
+    if not file.mappable:
         return False
     keeps_any = not requantize and any(entry.dtype.itemsize == 1 for entry in file.entries.values())
     return bool(comfy.memory_management.aimdo_enabled or (keeps_any and not comfy.utils.DISABLE_MMAP))
@@ -95,7 +100,7 @@ def _plan(
         if keys.get(layers[name]) == "":
             if plan.format is not None or plan.as_stored:
                 raise CheckpointError(network.path, "its weight is missing; is this one shard of several?", name)
-            conversion.report.warn(f"The file has no weight for {name}, which is left at zero.")
+            conversion.report.warn(f"{network.path.name} has no weight for {name}, which is left at zero.")
     return conversion, weights
 
 

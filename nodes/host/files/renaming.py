@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from ....ops.checkpoint.container import CheckpointError, Entry
-from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.leftovers import unused_warnings
 from ....ops.checkpoint.names import network_prefix, shared_prefixes, stock_renames
 from ....ops.checkpoint.rows import Rows, join
 from ....ops.checkpoint.sources import FileWeight
-from .building import detect, shapes_only
+from ....ops.text import examples
+from .building import MISFIT_ERRORS, detect, shapes_only
 
 # A traced row is numbered _FIRST + weight * _STRIDE + row, which uninitialized memory is unlikely to hold.
 _FIRST, _STRIDE = 0x5738 << 48, 1 << 32
@@ -33,14 +35,25 @@ def find_network(checkpoint: Checkpoint) -> Checkpoint:
         try:
             found = network if _detected(network) else _from_diffusers(network)
             if found is not None and (found is network or _detected(found)):
-                return found
+                return _noting_the_rest(found, [name for name in names if not name.startswith(prefix)])
         except KeyError as error:
             raise CheckpointError(
                 checkpoint.path, f"tensor {error} is missing; is this one shard of several?"
             ) from error
+        except CheckpointError:
+            raise
+        except MISFIT_ERRORS as error:
+            cause = f"a tensor is missing or has a shape that ComfyUI cannot tell the model from ({error})"
+            raise CheckpointError(checkpoint.path, cause) from error
     raise CheckpointError(
         checkpoint.path, "ComfyUI detects no diffusion model in it; a newer ComfyUI may know this one"
     )
+
+
+def _noting_the_rest(network: Checkpoint, beside: list[str]) -> Checkpoint:
+    if parts := dict.fromkeys(name.partition(".")[0] for name in beside if name not in SAMPLING_KEYS):
+        network.notes.append(f"Only the diffusion model was loaded, and not the file's {examples(parts)}.")
+    return network
 
 
 def _detected(network: Checkpoint) -> bool:
@@ -49,13 +62,15 @@ def _detected(network: Checkpoint) -> bool:
 
 def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
     """ComfyUI's own conversion, run on row numbers in place of weights, tells which rows make up each new weight."""
-    sources: dict[str, FileWeight] = {**network.matrices(), **network.layers}
+    biases = {key: entry for key, entry in network.tensors.items() if key.endswith(".bias") and len(entry.shape) == 1}
+    sources: dict[str, FileWeight] = {**network.matrices(), **biases, **network.layers}
     state = {key: entry.keep() for key, entry in network.tensors.items() if key not in sources}
     for index, (key, source) in enumerate(sources.items()):
         state[key] = (torch.arange(source.shape[0]) + (_FIRST + index * _STRIDE))[:, None]
     converted = comfy.model_detection.convert_diffusers_mmdit(state, "")
     if converted is None:
         return None
+    network.warnings += unused_warnings(network, state)  # the conversion has taken the others out
     result = replace(network, tensors={}, layers={}, fixed={})
     numbered = list(sources.values())
     for key, tensor in converted.items():
@@ -65,6 +80,8 @@ def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
         parts = _runs(tensor[:, 0] - _FIRST, numbered)
         if parts is None:
             raise CheckpointError(network.path, "one of the weights that it is made of is missing", layer_name(key))
+        if len({part.source.shape[1:] for part in parts}) > 1:
+            raise CheckpointError(network.path, "the weights that it is made of differ in width", layer_name(key))
         joined = join(parts)
         if isinstance(joined, StoredLayer):
             result.layers[key] = joined

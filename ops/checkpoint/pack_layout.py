@@ -1,4 +1,4 @@
-"""Our own layout, for the weights that ComfyUI has none for: a `QuantWeight`'s fields and format, as they are."""
+"""This pack's layout, for the weights that ComfyUI has none for: a `QuantWeight`'s fields and format, as they are."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from ...kernels.quantize.rotation import hadamard
 from ..schemes import SCHEMES, quantize
 from ..schemes.fp8 import FP8_SCHEMES
 from ..sparsity import is_valid_meta
-from ..weights import TENSOR_FIELDS, WeightFormat
+from ..weights import TENSOR_FIELDS, QuantWeight, WeightFormat
 from .config import MAX_ROTATION, LayerConfig
 from .container import Entry
 from .contents import LayerError, Stock, StoredLayer
-from .layouts import NATIVE_FP8, read_finite
+from .layouts import NATIVE_FP8, is_orthogonal, read_finite, read_multiplier
 
-OWN_FORMAT = "comfyui-w8a8"
+PACK_FORMAT = "comfyui-w8a8"
 VERSION = 1
 FIELD_KEYS = {name: "weight" if name == "codes" else f"weight_{name}" for name in TENSOR_FIELDS}
 
@@ -28,11 +28,11 @@ _PROBE_ROWS = 2
 _MOST_CODES_A_BYTE = 4  # 2:4 INT4
 
 
-def own_config(fmt: WeightFormat) -> dict[str, Any]:
-    return {"format": OWN_FORMAT, "version": VERSION, **asdict(fmt)}
+def pack_config(weight: QuantWeight) -> dict[str, Any]:
+    return {"format": PACK_FORMAT, "version": VERSION, **asdict(weight.format), "fields": list(weight.tensors())}
 
 
-def recognise_own(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
+def recognise_pack(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
     """Kernels index these tensors by the format alone, so each must be exactly what the format implies."""
     fmt = _format(config.values)
     found = {name: parts[key] for name, key in FIELD_KEYS.items() if key in parts}
@@ -40,8 +40,14 @@ def recognise_own(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
     if n * k > found["codes"].nbytes * _MOST_CODES_A_BYTE:
         raise LayerError(f"its weight is {list(found['codes'].shape)}, too small for the [{n}, {k}] of its config")
     required = _required(fmt)
-    for name in required.keys() - found.keys():
-        raise LayerError(f"its {FIELD_KEYS[name]} is missing")
+    listed = config.values.get("fields", list(found))  # the first files of version 1 have no such list
+    if not isinstance(listed, list):
+        raise LayerError("its config has no valid fields")
+    for name, key in FIELD_KEYS.items():
+        if name not in found and (name in required or name in listed):
+            raise LayerError(f"its {key} is missing")
+        if name in found and name not in listed:
+            raise LayerError(f"it has a {key} that its config does not list")
     optional = _optional(fmt, found)
     for name, entry in found.items():
         key = FIELD_KEYS[name]
@@ -52,7 +58,12 @@ def recognise_own(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
             )
         if name == "meta" and not is_valid_meta(entry.read()):
             raise LayerError(f"its {key} holds positions that are not a 2:4 pattern")
-        if name not in ("codes", "meta", "zero"):
+        if name == "basis" and not is_orthogonal(read_finite(entry, key)):
+            raise LayerError(f"its {key} is not an orthogonal matrix")
+        if name in ("scale", "input_scale", "input_gain"):
+            if not read_multiplier(entry, key).all() and name != "scale":
+                raise LayerError(f"its {key} has zeros")
+        elif name in ("down", "up"):
             read_finite(entry, key)
     return StoredLayer(f"W8A8 version {VERSION}", fmt, found, Stock.REFUSES)
 
