@@ -12,6 +12,7 @@ import torch
 from .combined import groups, is_group
 from .compat import GROUP_STATE, RUNTIME_STATE
 from .layer import QLinear
+from .lora.merging import remember_float_model
 
 # Read-only descriptions, which may hold classes and whole state dicts.
 _SHARED = frozenset({"model_config"})
@@ -63,6 +64,7 @@ def clone_onto(patcher: Any, model: torch.nn.Module, disable_dynamic: bool = Fal
     clone.parent = None  # or the old tree could never be freed
     clone.hook_backup, clone.cached_hook_patches, clone.current_hooks = {}, {}, None
     clone.is_injected = False
+    remember_float_model(clone, patcher)
     return clone
 
 

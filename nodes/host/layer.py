@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import comfy.ops
@@ -16,6 +18,7 @@ from ...ops.feed import Feed, Sink
 from ...ops.runner import Runner
 from ...ops.schemes import dequantize
 from ...ops.weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
+from .compat import RUNTIME_STATE
 from .layout import LayerTag, is_wrapped, unwrap, wrap
 from .residency import acquire, acquire_float, is_resident, release
 
@@ -106,6 +109,16 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
         """A layer with no state of its own yet, over the same codes."""
         return QLinear(self.tag.name, self.quant, self.bias, self.dtype, self.runner.backend, self.runner.situ)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> QLinear:
+        """A layer that computes the same. It shares the codes, which nothing writes to, and is unknown to ComfyUI."""
+        layer = memo[id(self)] = object.__new__(type(self))
+        tag = memo[id(self.tag)] = replace(self.tag)
+        memo[id(self.quant)], memo[id(self.weight)] = self.quant, _as_parameter(wrap(self.quant, self.dtype, tag))
+        state = {name: value for name, value in vars(self).items() if not RUNTIME_STATE.fullmatch(name)}
+        layer.__dict__.update(copy.deepcopy(state, memo))
+        layer.weight_function, layer.bias_function = list(self.weight_function), list(self.bias_function)
+        return layer
+
     def forward(self, x: Tensor, input_act: str | None = None) -> Tensor:
         """x [..., K] -> [..., N]. With `input_act` the layer's input is that activation of x, which may be 2K wide."""
         if self.feed_source is not None and input_act is None and not is_compiling():
@@ -167,9 +180,7 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def store(self, weight: QuantWeight) -> None:
         """Replace the weight. The old one's memory is not written to: other models may share it."""
-        tensor = wrap(weight, self.dtype, self.tag)
-        tensor._is_param = True  # what `nn.Parameter` does to a tensor subclass, without its copy of the scales
-        self.register_parameter("weight", tensor)
+        self.register_parameter("weight", _as_parameter(wrap(weight, self.dtype, self.tag)))
 
     def register_parameter(self, name: str, param: Any) -> None:
         if name == "weight":
@@ -211,6 +222,11 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.format.scheme}, backend={self.runner.backend}"
+
+
+def _as_parameter(tensor: QuantizedTensor) -> QuantizedTensor:
+    tensor._is_param = True  # what `nn.Parameter` does to a tensor subclass, without its copy of the scales
+    return tensor
 
 
 def _field_property(field: str) -> property:

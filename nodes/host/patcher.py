@@ -7,46 +7,41 @@ patches of quantized weights are hidden from it while it loads, and applied by `
 
 from __future__ import annotations
 
-import re
+import math
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import comfy.model_management
 import comfy.utils
 import torch
-from comfy.model_patcher import LazyCastingParam
+from comfy.model_patcher import LowVramPatch
 from comfy.patcher_extension import CallbacksMP
 
-from ...kernels.runtime.memory import unrecorded
 from ...ops.convert.options import Options
 from ...ops.convert.report import Report
 from ...ops.convert.weight import offloaded
+from ...ops.schemes import dequantize
 from ...ops.weights import QuantWeight
 from . import compat, residency, usage
 from .carry_over import carry_over
 from .combined import disband_groups
 from .copy_tree import clone_onto, copy_tree, make_pristine
+from .exporting import ExportingPatcher
 from .input_act import route_input_act
-from .layer import QLinear, layer_at, quantized_layers, revision_of
-from .layout import ExportedWeight, is_wrapped, wrap
-from .lora.branches import SortedPatches, same_patches, side_bytes, sort_patches
+from .layer import QLinear, layer_at, revision_of
+from .layout import unwrap
+from .lora.branches import SortedPatches, patched_shape, same_patches, side_bytes, sort_patches
+from .lora.hooks import HookingPatcher, unhook_other_encoders
 from .lora.merging import patched_float
 from .lora.state import AppliedPatches
-
-if TYPE_CHECKING:
-    from comfy.model_patcher import ModelPatcher as _Base
-else:
-    _Base = object
 
 # A load budget of 0 would mean "load everything", and a negative one "unload".
 _SMALLEST_BUDGET = 0.1
 # CUDA stages smaller copies inside the command stream, so pinning gains them nothing.
 _PIN_FROM_BYTES = 64 * 1024
-# CLIP weights that ComfyUI joins or transposes for an SD2 or SDXL checkpoint, which takes real tensors.
-_REARRANGED_ON_SAVING = re.compile(r"text_model\..*\.[qkv]_proj\.|text_projection\.")
 
 
 class _Backup(NamedTuple):
@@ -54,12 +49,11 @@ class _Backup(NamedTuple):
     inplace_update: bool = False
 
 
-class QuantizedPatcher(_Base):  # type: ignore[misc]
+class QuantizedPatcher(HookingPatcher, ExportingPatcher):
     """A mixin for whichever patcher class the model came with. It takes no arguments and passes on unknown ones."""
 
     patches: dict[str, Any]
     _hidden: SortedPatches | None = None
-    _hooking = False
 
     @property
     def applied(self) -> AppliedPatches:
@@ -83,12 +77,19 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def model_size(self) -> int:
         patches = self._hidden or sort_patches(self.model, self.patches)
-        unpruned = (self.applied.stored_weight(key, self.layer_for(key)) for key in patches.merged)
-        growth = sum(weight.codes.nbytes - weight.meta.nbytes for weight in unpruned if weight.meta is not None)
+        growth = sum(self._growth(key, stack) for key, stack in patches.merged.items())
         return int(super().model_size() + growth + (0 if self._hidden else self._side_bytes(patches)))
 
     def loaded_size(self) -> int:
         return int(super().loaded_size() + self.applied.side_bytes)
+
+    def _growth(self, key: str, stack: Any) -> int:
+        """What a merge adds to a weight by undoing its pruning, or by widening it."""
+        layer = self.layer_for(key)
+        weight = self.applied.stored_weight(key, layer)
+        dense = weight.nbytes + (0 if weight.meta is None else weight.codes.nbytes - weight.meta.nbytes)
+        size = dense * math.prod(patched_shape(layer, key, stack)) // (layer.out_features * layer.in_features)
+        return size - weight.nbytes
 
     def _side_bytes(self, patches: SortedPatches) -> int:
         return sum(side_bytes(self.layer_for(key), stack) for key, stack in patches.side.items())
@@ -105,21 +106,35 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
 
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         if self.is_clip:
-            _unhook_other_encoders(self.model)
+            unhook_other_encoders(self.model)
         with self._hiding_patches() as patches:
             if extra_memory > 0:
                 extra_memory = max(extra_memory + self.applied.side_bytes - self._side_bytes(patches), _SMALLEST_BUDGET)
             if self._only_side_differs(patches):
                 self.model.current_weight_patches_uuid = self.patches_uuid  # so no weight has to move
-            if self.model.current_weight_patches_uuid == self.patches_uuid:
-                self.applied.set_side(self, patches.side)  # ComfyUI may find nothing to load
-            return super().partially_load(device_to, extra_memory, *args, **kwargs)
+            loaded = super().partially_load(device_to, extra_memory, *args, **kwargs)
+        self.apply_patches()  # ComfyUI may have found nothing to load, and other packs place modules without `load`
+        return loaded
+
+    def apply_patches(self) -> None:
+        """Put this patcher's LoRAs, merges and hooks into effect on the quantized layers, whoever loaded them."""
+        patches = sort_patches(self.model, self.patches)
+        for key in (*patches.merged, *patches.side):
+            self._undo_host_patch(key)
+        self.applied.set_patches(self, patches)
+        self.apply_hooks(self.forced_hooks)
+
+    def _undo_host_patch(self, key: str) -> None:
+        """A pack that goes around this class has ComfyUI's own code merge the patch, which would then count twice."""
+        layer = self.layer_for(key)
+        layer.weight_function = [edit for edit in layer.weight_function if not isinstance(edit, LowVramPatch)]
+        if key in self.backup and not isinstance(self.backup[key], _Backup):
+            self.replace_weight(key, layer, unwrap(self.backup.pop(key).weight))
 
     def load(self, *args: Any, **kwargs: Any) -> Any:
         self._float_weights_change()
         with self._hiding_patches() as patches:
-            self.applied.set_merged(self, patches.merged)
-            self.applied.set_side(self, patches.side)
+            self.applied.set_patches(self, patches)
             self.applied.host_state = dict(patches.host), self._host_settings()
             return super().load(*args, **kwargs)
 
@@ -134,14 +149,15 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         if unpatch_weights:
             self._float_weights_change()
             residency.drop_prefetched()
-            self.applied.set_merged(self, {})
-            self.applied.set_side(self, {})
-            self.applied.forget_hook_results()
+            self.applied.clear(self)
             self.applied.host_state = None
             usage.report_float_use(self.model)
 
     def _host_settings(self) -> tuple[Any, ...]:
-        return self.force_cast_weights, self.object_patches.get("manual_cast_dtype"), dict(self.weight_wrapper_patches)
+        swapped = {name: id(part) for name, part in self.object_patches.items() if isinstance(part, torch.nn.Module)}
+        swapped.pop("model_sampling", None)  # it has no weights
+        dtype = self.object_patches.get("manual_cast_dtype")
+        return self.force_cast_weights, dtype, dict(self.weight_wrapper_patches), swapped
 
     def _only_side_differs(self, patches: SortedPatches) -> bool:
         applied = self.applied
@@ -162,31 +178,20 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
             return super().patch_weight_to_device(key, device_to, *args, **kwargs)
         # Nodes call this too. ComfyUI would patch the layer's present weight, which may have the patches already.
         if kwargs.get("return_weight") and self._hidden is None:
-            stored = self.applied.stored_weight(key, layer)
-            return patched_float(stored, self.patches.get(key, ()), key, device_to or self.load_device).to(layer.dtype)
+            stored = self.applied.stored_weight(key, layer).to(device_to or self.load_device)
+            return patched_float(dequantize(stored), self.patches.get(key, ()), key).to(layer.dtype)
         if not kwargs.get("force_cast"):
+            if not self.applied.has(sort_patches(self.model, {key: self.patches.get(key, ())})):
+                self.apply_patches()
             return layer.weight
         # Dynamic VRAM moves small layers this way, and would decode and round them again on the way.
         self.backup.setdefault(key, _Backup(layer.weight))
         return layer.store(layer.quant.to(device_to))
 
-    def model_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        result: dict[str, Any] = super().model_state_dict(*args, **kwargs)
-        ours = (key for key, value in result.items() if is_wrapped(value))
-        return result | {key: ExportedWeight.of(result[key]) for key in ours}
-
-    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, list[Any]]:
-        result: dict[str, list[Any]] = super().get_key_patches(*args, **kwargs)
-        for key, stack in list(result.items()):
-            if (layer := layer_at(self.model, key)) is None:
-                continue
-            weight = self.applied.stored_weight(key, layer)
-            if not self._hooking:  # a model merge keeps the result, which would hold VRAM after this model is unloaded
-                weight = weight.to(self.offload_device)
-            stack[0] = wrap(weight, layer.dtype, layer.tag), layer.convert_weight
-            for field in layer.weight.state_dict(key).keys() - {key}:  # scales are no weights to merge
-                result.pop(field, None)
-        return result
+    def cleanup(self) -> None:
+        residency.drop_prefetched()
+        usage.finish_run(self.model)
+        super().cleanup()
 
     # Pinned host memory. ComfyUI pins only the codes of a wrapped weight.
 
@@ -212,70 +217,6 @@ class QuantizedPatcher(_Base):  # type: ignore[misc]
         layer.store(offloaded(weight, layer.quant.codes.device))
         compat.forget_pages(self, layer)
 
-    # Hook (scheduled) LoRAs.
-
-    def get_combined_hook_patches(self, hooks: Any) -> dict[str, Any]:
-        return sort_patches(self.model, super().get_combined_hook_patches(hooks)).host
-
-    def patch_hooks(self, hooks: Any) -> None:
-        self._hooking = True
-        try:
-            if self.cached_hook_patches.get(hooks):
-                self._float_weights_change()
-            super().patch_hooks(hooks)
-            self.applied.clear_hooks(self)
-            combined = super().get_combined_hook_patches(hooks)
-            if ours := {key: stack for key, stack in combined.items() if layer_at(self.model, key) is not None}:
-                with unrecorded():  # the results are kept for later steps
-                    self.applied.set_hooks(self, hooks, ours, self.get_key_patches)
-        finally:
-            self._hooking = False
-
-    def patch_hook_weight_to_device(
-        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # ComfyUI writes a hook into a float weight in place, and a text encoder keeps it there after encoding.
-        weight = comfy.utils.get_attr(self.model, key)
-        if self.is_clip and key not in self.hook_backup and weight.device == self.offload_device:
-            self.unpin_weight(key)
-            comfy.utils.set_attr_param(self.model, key, weight.clone())  # the input model has the same storage
-        self._float_weights_change()
-        super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
-
-    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
-        if self.hook_backup:
-            self._float_weights_change()
-        super().unpatch_hooks(*args, **kwargs)
-        self.applied.clear_hooks(self)
-
-    def clear_cached_hook_weights(self) -> None:
-        super().clear_cached_hook_weights()
-        self.applied.forget_hook_results()
-
-    # Sampling and saving.
-
-    def pre_run(self) -> None:
-        usage.start_run(self.model)
-        super().pre_run()
-
-    def cleanup(self) -> None:
-        residency.drop_prefetched()
-        usage.finish_run(self.model)
-        super().cleanup()
-
-    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "") -> dict[str, Any]:
-        result: dict[str, Any] = super().model_state_dict_for_saving(model, prefix)
-        for name, layer in quantized_layers(self.model if model is None else model).items():
-            key = f"{name}.weight"
-            for field in layer.weight.state_dict(key):
-                result.pop(field, None)
-            # Decoded only when the writer reaches it.
-            entry = LazyCastingParam(
-                self, prefix + key, torch.empty(layer.weight.shape, dtype=layer.dtype, device="meta")
-            )
-            result[key] = entry.to("cpu") if _REARRANGED_ON_SAVING.search(key) else entry
-        return result
-
 
 def adopt(patcher: Any, options: Options, report: Report) -> Any:
     """Finish a patcher whose own, unloaded tree has just been given quantized layers. Returns the one to use."""
@@ -289,6 +230,7 @@ def adopt(patcher: Any, options: Options, report: Report) -> Any:
     patcher.clone_base_uuid, patcher.patches_uuid = uuid.uuid4(), uuid.uuid4()
     _mix_in(patcher)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "w8a8", _after_clone)
+    patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "w8a8", _before_run)
     patcher.model_size()  # now, while nothing is merged in
     # ComfyUI rebuilds a model for other GPUs, torch.compile and hooks. Its own recipe would give the float model.
     handle = patcher.clone()
@@ -312,11 +254,10 @@ def _rebuild(base: Any, disable_dynamic: bool = False) -> Any:
     return clone
 
 
-def _unhook_other_encoders(model: torch.nn.Module) -> None:
-    """Take hooks out of float weights that `model` may share. ComfyUI puts them back before their encoder runs."""
-    for other in comfy.model_management.loaded_models():
-        if other is not None and other.is_clip and other.hook_backup and other.model is not model:
-            other.unpatch_hooks()
+def _before_run(patcher: Any) -> None:
+    _mix_in(patcher)  # a pack may have given it a class of its own
+    patcher.apply_patches()
+    usage.start_run(patcher.model)
 
 
 def _after_clone(original: Any, clone: Any) -> None:

@@ -19,7 +19,7 @@ from comfy_extras.nodes_hooks import SetClipHooks
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
 from support import models
-from support.patching import gain, kernel_calls, layers
+from support.patching import gain, kernel_calls, layers, loading_by_hand
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 
@@ -95,6 +95,17 @@ def test_a_text_encoder_lora_keeps_its_effect(apply):
         return encode(apply(encoder, first_layer_lora())) - encode(encoder)
 
     assert gain(change(patch(clip)), change(clip)) == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize("instead_of", ["partially_load", "model_use_more_vram"])
+def test_an_encoder_that_a_pack_loads_by_hand_gets_its_loras_and_hooks(instead_of):
+    clip = patch(random_encoder("clip"))
+    styled = with_lora(clip, first_layer_lora())
+    encoders = styled, with_hook(styled, first_layer_lora()), clip
+    expected = list(map(encode, encoders))
+    assert min(models.relative_error(expected[1], other) for other in expected[::2]) > 0.05
+    with loading_by_hand(instead_of):
+        assert all(map(torch.equal, map(encode, encoders), expected))
 
 
 @pytest.mark.parametrize("hooked", ["input", "output"])

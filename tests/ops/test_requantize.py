@@ -8,7 +8,7 @@ import torch
 from comfyui_w8a8.kernels.quantize.rotation import apply_blocks
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops import sparsity
-from comfyui_w8a8.ops.convert.requantize import requantize
+from comfyui_w8a8.ops.convert.requantize import is_original, requantize
 from comfyui_w8a8.ops.schemes import SCHEMES, dequantize, plan_format, quantize
 
 N, K = 512, 1024
@@ -36,9 +36,62 @@ def test_a_fifth_of_the_rounding_error_survives(scheme):
     assert all(tensor.shape == getattr(weight, name).shape for name, tensor in result.tensors().items())
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_rows_that_do_not_change_keep_their_bits(scheme):
+    weight = quantize(noise(N, K), plan_format(scheme, N, K))
+    before = dequantize(weight)
+    assert requantize(0.3 * before + 0.7 * before, weight, seed=1) is weight
+    changed = before.clone()
+    changed[:128] += noise(128, K, seed=1) / 500
+    assert torch.equal(dequantize(requantize(changed, weight, seed=1))[128:], before[128:])
+
+
+@pytest.mark.parametrize("size", [0.002, 0.02, 0.3])
+@pytest.mark.parametrize("scheme", ["fp8_static", "int8_row"])
+def test_it_is_never_worse_than_comfyuis_own_rounding(scheme, size):
+    from comfy.quant_ops import QuantizedTensor
+
+    weight = quantize(noise(N, K), plan_format(scheme, N, K))
+    gain, error, _ = surviving_share(weight, size)
+    before = dequantize(weight)
+    wanted = before + noise(N, K, seed=1) * size * before.std()
+    layout, settings = (
+        ("TensorCoreFP8Layout", {}) if "fp8" in scheme else ("TensorWiseINT8Layout", {"per_channel": True})
+    )
+    stock = QuantizedTensor.from_float(wanted, layout, scale="recalculate", stochastic_rounding=7, **settings)
+    assert gain == pytest.approx(1, abs=0.03)
+    assert error <= 1.01 * float((stock.dequantize() - wanted).norm() / before.norm())
+
+
+def test_a_file_s_single_fp8_scale_stays_single():
+    weight = quantize(noise(N, K), plan_format("fp8_static", N, K))
+    weight = replace(weight, format=plan_format("fp8_dynamic", N, K))
+    for size in (0.01, 0.5):
+        result = surviving_share(weight, size)[2]
+        assert (result.scale.numel(), result.format) == (1, weight.format)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_only_the_unchanged_float_weight_passes_for_the_original(scheme):
+    w = noise(N, K)
+    weight = quantize(w, plan_format(scheme, N, K))
+    assert is_original(w, weight)
+    assert not is_original(w + noise(N, K, seed=1) / 1000, weight)
+    assert not is_original(dequantize(weight), weight)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_weight_can_be_widened(scheme):
+    weight = quantize(noise(N, K), plan_format(scheme, N, K))
+    rounding_error = (dequantize(weight) - noise(N, K)).std()
+    wider = torch.cat([dequantize(weight), noise(N, 64, seed=1)], 1)
+    assert (dequantize(requantize(wider, weight, seed=1)) - wider).std() < 1.6 * rounding_error
+
+
 def test_the_seed_fixes_the_codes():
     weight = quantize(noise(N, K), plan_format("int8_convrot", N, K))
-    first, again, other = (requantize(noise(N, K, seed=2), weight, seed).codes for seed in (1, 1, 2))
+    changed = dequantize(weight) + noise(N, K, seed=2) / 1000
+    first, again, other = (requantize(changed, weight, seed).codes for seed in (1, 1, 2))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
 

@@ -7,6 +7,7 @@ import itertools
 
 import comfy.hooks
 import comfy.model_management
+import comfy.model_patcher
 import comfy.sample
 import comfy.sd
 import torch
@@ -107,6 +108,26 @@ def fetching_a_block_ahead(model, device=None):
         for block, following in itertools.pairwise([*network.double_blocks, *network.single_blocks]):
             hooks.enter_context(block.register_forward_pre_hook(functools.partial(fetch, following)))
         yield
+
+
+def _place_by_hand(patcher, device, *_, **__):
+    """Loads as packs do that choose each module's device themselves: key by key, and never through `load`."""
+    if patcher.model.current_weight_patches_uuid != patcher.patches_uuid:
+        patcher.unpatch_model(patcher.offload_device)
+        patcher.model.to(device)
+        for key in list(patcher.patches):
+            patcher.patch_weight_to_device(key, device_to=device)
+    patcher.patch_model(load_weights=False)
+    patcher.model.current_weight_patches_uuid, patcher.model.device = patcher.patches_uuid, device
+
+
+def loading_by_hand(instead_of):
+    """Replaces the patcher's `partially_load`, or `model_use_more_vram`, which calls it."""
+    comfy.model_management.unload_all_models()
+    if instead_of == "partially_load":
+        return replaced(comfy.model_patcher.ModelPatcher, instead_of, lambda _: _place_by_hand)
+    owner = comfy.model_management.LoadedModel
+    return replaced(owner, instead_of, lambda _: lambda loaded, *_, **__: _place_by_hand(loaded.model, loaded.device))
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from ....ops.weights import LowRank, QuantWeight
 from ..copy_tree import make_pristine
 from ..layer import QLinear, quantized_layers
 from ..lora.branches import side_branch, sort_patches
-from ..lora.merging import baked_weight, merge
+from ..lora.merging import baked_weight
 from ..patcher import source_recipe
 from ..progress import Progress
 
@@ -97,10 +97,6 @@ def _baked(patcher: Any, name: str) -> QuantWeight:
     patches = sort_patches(patcher.model, {key: patcher.patches.get(key, ())})
     if not (patches.side or patches.merged):
         return weight
-    if weight.format.scheme == "fp8_dynamic" and weight.scale.numel() == 1:
-        # That scheme would round to a scale for each row, which ComfyUI's FP8 layout cannot hold.
-        like = replace(weight, format=replace(weight.format, scheme="fp8_static"))
-        return replace(merge(like, patcher.patches[key], key, patcher.load_device), format=weight.format)
     if patches.merged or not weight.format.sparse:
         return baked_weight(patcher, name)
     # Merging would undo the pruning, so plain LoRAs join the layer's low-rank correction.

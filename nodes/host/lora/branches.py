@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
+import comfy.lora
 import torch
 from comfy.weight_adapter import LoRAAdapter
 
+from ....kernels.runtime.log import warn_once
 from ....ops.weights import LowRank
 from ..layer import QLinear, layer_at
 
@@ -41,7 +44,10 @@ def sort_patches(model: torch.nn.Module, patches: Patches) -> SortedPatches:
         if layer is None:
             result.host[key] = stack
             continue
-        stack = [patch for patch in stack if not _is_void(patch)]
+        if patched_shape(layer, key, stack) != (layer.out_features, layer.in_features):
+            result.merged[key] = list(stack)
+            continue
+        stack = [patch for patch in stack if not (_is_void(patch) or _is_unfit(patch, layer))]
         cut = len(stack)
         while cut and _is_plain(stack[cut - 1], layer):
             cut -= 1
@@ -50,6 +56,12 @@ def sort_patches(model: torch.nn.Module, patches: Patches) -> SortedPatches:
         if stack[cut:]:
             result.side[key] = stack[cut:]
     return result
+
+
+def patched_shape(layer: QLinear, key: str, patches: Sequence[Patch]) -> tuple[int, ...]:
+    """The weight's shape under `patches`. A control LoRA adds input channels."""
+    stored = SimpleNamespace(shape=(layer.out_features, layer.in_features))
+    return tuple(comfy.lora.calculate_shape(patches, stored, key))
 
 
 def same_patches(a: Patches, b: Patches) -> bool:
@@ -105,6 +117,19 @@ def _is_void(patch: Patch) -> bool:
     strength, adapter, strength_model, _, function = patch
     replaces = isinstance(adapter, tuple) and len(adapter) == 2 and adapter[0] == "set"  # whatever its strength
     return bool(strength == 0 and strength_model == 1 and function is None and not replaces)
+
+
+def _is_unfit(patch: Patch, layer: QLinear) -> bool:
+    """Whether the patch is a LoRA for a layer of another size, which ComfyUI skips too."""
+    _, adapter, strength_model, offset, _ = patch
+    if type(adapter) is not LoRAAdapter or strength_model != 1.0 or adapter.weights[3] is not None:
+        return False
+    up, down = adapter.weights[:2]
+    rows, columns = _window(offset, layer)
+    unfit = bool(len(up) * down.shape[1:].numel() != (rows.stop - rows.start) * (columns.stop - columns.start))
+    if unfit:
+        warn_once(f"A LoRA does not fit {layer.tag.name}, and is skipped there. It may be made for another model.")
+    return unfit
 
 
 def _is_plain(patch: Patch, layer: QLinear) -> bool:

@@ -5,15 +5,15 @@ Clones of a patcher share their tree, so they share one `AppliedPatches`, and wh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ....ops.weights import LowRank, QuantWeight
-from ..layer import QLinear
-from .branches import Patch, Patches, same_patches, side_branch, side_bytes, sort_patches
+from ..layer import QLinear, layer_at
+from .branches import Patch, Patches, SortedPatches, same_patches, side_branch, side_bytes, sort_patches
 from .merging import merge
 
 
@@ -34,6 +34,8 @@ class AppliedPatches:
         self.side_bytes = 0
         self.host_state: Any = None
         """What ComfyUI's own load last depended on; see `QuantizedPatcher.partially_load`."""
+        self.hooks: Any = None
+        """The hook group that is in effect."""
         self.pinned: dict[str, list[torch.Tensor]] = {}
         """Scales and metadata pinned beside each offloaded weight's codes."""
         self._layers: dict[str, QLinear] = {}
@@ -45,24 +47,41 @@ class AppliedPatches:
         """The layer's weight with no patch merged in."""
         return self._unmerged.get(key) or self._weight_before_hooks(key, layer)
 
-    def set_merged(self, patcher: Any, patches: Patches) -> None:
+    def has(self, patches: SortedPatches) -> bool:
+        """Whether these patches are in effect, among others."""
+        pairs = (patches.merged, self.merged), (patches.side, self.side)
+        return all(same_patches(wanted, {key: held.get(key, ()) for key in wanted}) for wanted, held in pairs)
+
+    def set_patches(self, patcher: Any, patches: SortedPatches) -> None:
+        """Put exactly these patches into effect. Those that already are cost nothing."""
+        if any(layer_at(patcher.model, key) is not layer for key, layer in self._layers.items()):
+            self.clear(patcher)  # an object patch has put other layers in their places
+        self._set_merged(patcher, patches.merged)
+        self._set_side(patcher, patches.side)
+
+    def clear(self, patcher: Any) -> None:
+        self._drop_hooks(patcher)
+        self._set_merged(patcher, {})
+        self._set_side(patcher, {})
+        self._layers.clear()
+
+    def _set_merged(self, patcher: Any, patches: Patches) -> None:
         """Merge `patches` into their layers, on the offload device, undoing any earlier merge."""
         if same_patches(patches, self.merged):
             return
         self._drop_hooks(patcher)
-        self.merged = {}
+        done: dict[str, Sequence[Patch]] = {}
+        self.merged = done
         while self._unmerged:
             self._replace(patcher, *self._unmerged.popitem())
-        try:
-            for key, stack in patches.items():
-                layer = self._layer(patcher, key)
-                weight = merge(layer.quant, stack, key, patcher.load_device)
+        for key, stack in patches.items():
+            layer = self._layer(patcher, key)
+            if (weight := merge(patcher, layer.quant, key, stack)) is not layer.quant:
                 self._unmerged[key] = layer.quant.to(patcher.offload_device)
                 self._replace(patcher, key, weight)
-        finally:
-            self.merged = {key: list(patches[key]) for key in self._unmerged}
+            done[key] = list(stack)
 
-    def set_side(self, patcher: Any, patches: Patches) -> None:
+    def _set_side(self, patcher: Any, patches: Patches) -> None:
         """Give each layer in `patches` its side branch, on the load device, and take it from every other."""
         if same_patches(patches, self.side):
             return
@@ -77,11 +96,11 @@ class AppliedPatches:
             attached[key] = list(stack)
             self.side_bytes += side_bytes(layer, stack)
 
-    def set_hooks(self, patcher: Any, group: Any, patches: Patches, originals: Callable[[], Any]) -> None:
+    def set_hooks(self, patcher: Any, group: Any, patches: Patches) -> None:
         """Apply a hook group's patches on top of the others. Sampling switches groups often, so results are kept."""
         self.clear_hooks(patcher)
         if group not in self._variants or not same_patches(self._variants[group][0], patches):
-            self._variants[group] = patches, self._build_variants(patcher, patches, originals)
+            self._variants[group] = patches, self._build_variants(patcher, patches)
         for key, variant in self._variants[group][1].items():
             layer = self._layer(patcher, key)
             kept = None if variant.weight is None else layer.quant.to(patcher.offload_device)
@@ -89,22 +108,23 @@ class AppliedPatches:
             self._show(patcher, key, variant)
 
     def clear_hooks(self, patcher: Any) -> None:
+        self.hooks = None
         while self._before_hooks:
             self._show(patcher, *self._before_hooks.popitem())
 
     def forget_hook_results(self) -> None:
         self._variants.clear()
 
-    def _build_variants(self, patcher: Any, patches: Patches, originals: Callable[[], Any]) -> dict[str, _Variant]:
+    def _build_variants(self, patcher: Any, patches: Patches) -> dict[str, _Variant]:
         # A hook comes after the layer's own LoRAs, so one that must be merged takes them into the merge.
-        stacks = sort_patches(patcher.model, {key: [*self.side.get(key, ()), *patches[key]] for key in patches})
-        original_weights = originals() if stacks.merged else None
+        whole = {key: [*self.merged.get(key, ()), *self.side.get(key, ()), *patches[key]] for key in patches}
+        stacks = sort_patches(patcher.model, whole)
         variants = {}
         for key in patches:
             layer, weight, side = self._layer(patcher, key), None, None
-            if key in stacks.merged:
-                weight = merge(layer.quant, stacks.merged[key], key, patcher.load_device, original_weights)
-                weight = weight.to(patcher.offload_device)
+            if len(stacks.merged.get(key, ())) > len(self.merged.get(key, ())):
+                stored = self.stored_weight(key, layer)
+                weight = merge(patcher, stored, key, stacks.merged[key]).to(patcher.offload_device)
             if key in stacks.side:
                 side = side_branch(layer, stacks.side[key], patcher.load_device)
             variants[key] = _Variant(weight, side)
