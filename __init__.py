@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .ops.calibration import calibrate
     from .ops.checkpoint.calibration import load_calibration, save_calibration
+    from .ops.checkpoint.modules import load_quantized, save_quantized
     from .ops.convert.model import quantize_model
     from .ops.linear import QuantLinear
 
-__all__ = ["QuantLinear", "calibrate", "load_calibration", "quantize_model", "save_calibration"]
+__all__ = [
+    "QuantLinear",
+    "calibrate",
+    "load_calibration",
+    "load_quantized",
+    "quantize_model",
+    "save_calibration",
+    "save_quantized",
+]
 
 WEB_DIRECTORY = "web"
 
@@ -21,8 +30,10 @@ _HOMES = {
     "calibrate": ".ops.calibration",
     "comfy_entrypoint": ".nodes",
     "load_calibration": ".ops.checkpoint.calibration",
+    "load_quantized": ".ops.checkpoint.modules",
     "quantize_model": ".ops.convert.model",
     "save_calibration": ".ops.checkpoint.calibration",
+    "save_quantized": ".ops.checkpoint.modules",
 }
 
 

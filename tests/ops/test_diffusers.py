@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 
-from comfyui_w8a8 import QuantLinear, quantize_model
+from comfyui_w8a8 import QuantLinear, load_quantized, quantize_model, save_quantized
+from comfyui_w8a8.cli.main import main
 
 diffusers = pytest.importorskip("diffusers")
 peft = pytest.importorskip("peft")
+accelerate = pytest.importorskip("accelerate")
 
 CONFIG = dict(in_channels=16, num_layers=1, num_single_layers=1, attention_head_dim=128, num_attention_heads=2)
 CONFIG |= dict(joint_attention_dim=256, pooled_projection_dim=32)
@@ -68,6 +70,20 @@ def test_a_lora_that_was_loaded_before_stays_float_and_can_be_unloaded(pipeline)
     assert len(report.quantized) == len(plain_report.quantized) and error(sample(pipeline), expected) < 0.02
     pipeline.unload_lora_weights()
     assert torch.equal(sample(pipeline), sample(plain))
+
+
+def test_a_pipeline_starts_from_a_file_without_its_float_network(pipeline, tmp_path):
+    pipeline.transformer.save_pretrained(tmp_path / "float")
+    converted, saved = tmp_path / "converted.safetensors", tmp_path / "saved.safetensors"
+    assert main(["convert", str(tmp_path / "float"), str(converted), "--device", "cpu"]) == 0
+    quantize_model(pipeline.transformer)
+    save_quantized(pipeline.transformer, saved)
+    expected = sample(pipeline)
+    for path in (saved, converted, tmp_path / "float"):
+        with accelerate.init_empty_weights():
+            pipeline.transformer = diffusers.FluxTransformer2DModel.from_config(CONFIG).eval()
+        load_quantized(pipeline.transformer, path)
+        assert torch.equal(sample(pipeline), expected)
 
 
 def test_a_pipeline_is_told_which_part_to_pass(pipeline):
