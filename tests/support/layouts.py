@@ -191,6 +191,14 @@ def save(path, tensors, metadata=None, prefix=""):
     return path
 
 
+def save_shards(folder, tensors, count):
+    """Deals the tensors out in turn, so that a layer's parts lie in different shards, and writes the index."""
+    paths = [folder / f"model-{at + 1:05}-of-{count:05}.safetensors" for at in range(count)]
+    homes = {key: paths[at % count].name for at, key in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    return [save(path, {key: tensors[key] for key in tensors if homes[key] == path.name}) for path in paths]
+
+
 def matrix(n=192, k=256, seed=0):
     """Rows and columns of unequal size, so that a scale on the wrong axis shows."""
     generator = torch.Generator().manual_seed(seed)

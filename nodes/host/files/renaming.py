@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import comfy.model_detection
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ....ops.checkpoint.container import CheckpointError, Entry
 from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer, layer_name
@@ -18,8 +20,16 @@ from ....ops.checkpoint.sources import FileWeight
 from ....ops.text import examples
 from .building import MISFIT_ERRORS, detect, shapes_only
 
-# A traced row is numbered _FIRST + weight * _STRIDE + row, which uninitialized memory is unlikely to hold.
-_FIRST, _STRIDE = 0x5738 << 48, 1 << 32
+# A traced row is numbered _FIRST + weight * _STRIDE + row.
+_FIRST, _STRIDE = 1 << 56, 1 << 32
+
+
+class _ZeroedMemory(TorchFunctionMode):
+    """ComfyUI joins weights in an empty tensor. Where one is missing, reused memory would hold another's numbers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.zero_() if func in (torch.empty, torch.empty_like) else result
 
 
 def find_network(checkpoint: Checkpoint) -> Checkpoint:
@@ -67,7 +77,8 @@ def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
     state = {key: entry.keep() for key, entry in network.tensors.items() if key not in sources}
     for index, (key, source) in enumerate(sources.items()):
         state[key] = (torch.arange(source.shape[0]) + (_FIRST + index * _STRIDE))[:, None]
-    converted = comfy.model_detection.convert_diffusers_mmdit(state, "")
+    with _ZeroedMemory():
+        converted = comfy.model_detection.convert_diffusers_mmdit(state, "")
     if converted is None:
         return None
     network.warnings += unused_warnings(network, state)  # the conversion has taken the others out
