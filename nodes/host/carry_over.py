@@ -115,6 +115,8 @@ def _bypass_manager(injection: Any) -> Any:
 
 def _inject_again(injection: Any, model: torch.nn.Module) -> list[Any]:
     manager = BypassInjectionManager()
-    for key, (adapter, strength) in _bypass_manager(injection).adapters.items():
-        manager.add_adapter(key, copy.copy(adapter), strength=strength)
+    for key, entry in _bypass_manager(injection).adapters.items():
+        # Later ComfyUI keeps a list for each key, and each adapter's slice of the weight after its strength.
+        for adapter, *settings in entry if isinstance(entry, list) else [entry]:
+            manager.add_adapter(key, copy.copy(adapter), *settings)
     return list(manager.create_injections(model))

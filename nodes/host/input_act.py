@@ -18,7 +18,7 @@ from ...ops.feed import Feed, Sink
 from .layer import QLinear
 
 _FUSED = frozenset({None, "gelu_tanh", "swiglu", "situ"})
-_RESIDUAL_ARGUMENTS = frozenset({"residual", "residual_scale"})
+_ARGUMENTS = ("act_weight", "act_eps", "residual", "residual_scale")  # ComfyUI's, after `input_act`
 
 
 def route_input_act() -> None:
@@ -30,25 +30,33 @@ def route_input_act() -> None:
 def _routed(host: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(host)
     def linear_input_act(linear: Any, x: Tensor, input_act: str | None, *args: Any, **kwargs: Any) -> Tensor:
-        if not _can_fuse(linear, x, input_act) or args or any(name not in _RESIDUAL_ARGUMENTS for name in kwargs):
+        given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs) if args or kwargs else kwargs
+        if len(args) > len(_ARGUMENTS) or not _can_fuse(linear, x, input_act, given):
             return host(linear, x, input_act, *args, **kwargs)
-        if kwargs.get("residual") is None:
-            return linear(x, input_act)  # type: ignore[no-any-return]
-        residual, gate = kwargs["residual"], kwargs["residual_scale"]
-        if _fits_sink(linear, x, residual, gate):
-            return linear.run(Feed(x, input_act), Sink(gate, residual))  # type: ignore[no-any-return]
-        return torch.addcmul(residual, linear(x, input_act), gate)
+        residual, gate = given.get("residual"), given.get("residual_scale")
+        sink = Sink(gate, residual) if residual is not None and _fits_sink(linear, x, residual, gate) else None
+        if input_act == "rms_norm":
+            y = linear.run(Feed(x, None, "rms", given["act_eps"], given.get("act_weight")), sink)
+        else:
+            y = linear(x, input_act) if sink is None else linear.run(Feed(x, input_act), sink)
+        return y if residual is None or sink is not None else torch.addcmul(residual, y, gate)  # type: ignore[arg-type,no-any-return]
 
     linear_input_act.routes_w8a8 = True  # type: ignore[attr-defined]
     return linear_input_act
 
 
-def _can_fuse(linear: Any, x: Tensor, input_act: str | None) -> bool:
+def _can_fuse(linear: Any, x: Tensor, input_act: str | None, given: dict[str, Any]) -> bool:
     # Hooks and bypass LoRAs must see the activation's result, and training needs its gradient.
-    return isinstance(linear, QLinear) and input_act in _FUSED and linear.unhooked and not x.requires_grad
+    if not (isinstance(linear, QLinear) and linear.unhooked) or x.requires_grad or given.keys() - _ARGUMENTS:
+        return False
+    if input_act != "rms_norm":
+        return input_act in _FUSED
+    gain = given.get("act_weight")  # ComfyUI itself fetches one that is offloaded, or held by a module
+    at_hand = gain is None or (isinstance(gain, Tensor) and (gain.shape, gain.device) == (x.shape[-1:], x.device))
+    return at_hand and isinstance(given.get("act_eps"), float) and not torch.compiler.is_compiling()
 
 
-def _fits_sink(linear: QLinear, x: Tensor, residual: Tensor, gate: Tensor) -> bool:
+def _fits_sink(linear: QLinear, x: Tensor, residual: Tensor, gate: Any) -> bool:
     """Whether the GEMM's epilogue gives what `residual + y * gate` would, in shape, type and broadcasting."""
     if torch.compiler.is_compiling() or linear.runner.situ != "fused":
         return False

@@ -89,6 +89,19 @@ def test_other_layers_and_unknown_arguments_go_to_comfyui_untouched():
         assert routed(*args, **kwargs) == (args, kwargs)
 
 
+@pytest.mark.parametrize("gate_shape", [None, (256,), (9, 256)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_an_rms_norm_is_fused_as_newer_comfyui_asks(weighted, gate_shape):
+    _patched, layer, x = loaded(patch(flux()), 1024)
+    gain, residual = (1 + noise(1024, seed=3) / 4).to(x) if weighted else None, noise(2, 9, 256, seed=1).to(x)
+    expected, rest = layer(functional.rms_norm(x, (1024,), gain, 0.5)), ()
+    if gate_shape:
+        rest = residual, noise(*gate_shape, seed=2).to(x)
+        expected = residual + rest[1] * expected
+    y = input_act._routed(lambda *_: pytest.fail("not fused"))(layer, x, "rms_norm", gain, 0.5, *rest)
+    assert models.relative_error(y, expected) < 0.02
+
+
 @pytest.mark.parametrize("gate_shape", [(256,), (2, 1, 256), (2, 9, 256), (9, 256), (2, 9, 1)])
 @pytest.mark.parametrize("act", [None, "gelu_tanh"])
 def test_a_residual_is_added_as_newer_comfyui_asks(act, gate_shape):

@@ -224,3 +224,14 @@ def test_bypass_loras_work_before_and_after_the_node(family):
         assert models.relative_error(models.sample(candidate, family), reference) < 0.03
     assert models.relative_error(plain, reference) > 0.1
     assert torch.equal(models.sample(patched, family), plain)
+
+
+def test_bypass_loras_that_later_comfyui_lists_by_key_are_carried_over(monkeypatch):
+    added, stored = [], [(comfy.weight_adapter.LoRAAdapter(set(), ()), 0.5, (0, 256 * part, 256)) for part in (0, 2)]
+    manager = comfy.weight_adapter.BypassInjectionManager()
+    model = flux()
+    model.set_injections("bypass_lora", manager.create_injections(model.model))
+    manager.adapters[QKV] = stored
+    monkeypatch.setattr(type(manager), "add_adapter", lambda _, key, adapter, *rest: added.append((key, *rest)))
+    patch(model)
+    assert added == [(QKV, *entry[1:]) for entry in stored]
