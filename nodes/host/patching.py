@@ -12,6 +12,7 @@ from ...ops.convert.layers import Placement
 from ...ops.convert.options import Options
 from ...ops.convert.pipeline import Conversion
 from ...ops.convert.report import Report
+from . import reuse
 from .carry_over import carry_over, check_order
 from .copy_tree import clone_onto, copy_tree, make_pristine
 from .files.misreading import source_warnings
@@ -44,7 +45,7 @@ def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
             f"{kept} layers keep the INT8 codes that they came with, so the calibration and quality_target do not "
             "apply to them. Start from the float model."
         )
-    replacements, report = convert_layers(patcher, conversion)
+    replacements, report = reuse.converted(patcher, (options, where), lambda: convert_layers(patcher, conversion))
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_before
     if not replacements:
         return patcher.clone(), report

@@ -19,7 +19,7 @@ from comfyui_w8a8.ops.schemes import dequantize
 from support import files, models
 from support.adapters import QKV, adapter, noise, response
 from support.models import relative_error
-from support.patching import flux, layers, loading_by_hand, patch, sample, sample_with_hook, with_lora
+from support.patching import flux, layers, loading_by_hand, patch, patch_report, sample, sample_with_hook, with_lora
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 folder = pytest.fixture(files.folder)
@@ -161,3 +161,24 @@ def test_a_deep_copy_computes_the_same_and_is_its_own():
             sample(model)
         assert torch.equal(sample(clone), result)
     assert torch.equal(sample(model), plain)
+
+
+def test_a_lora_before_the_node_has_the_layers_quantized_once_while_nothing_else_changes():
+    def codes(strength, **options):
+        patched, report = patch_report(with_lora(source, adapter("lora"), strength), fuse_blocks=False, **options)
+        return patched.get_model_object(QKV).quant.codes, report, sample(patched)
+
+    source = flux()
+    first, second = codes(1.0), codes(0.5)
+    assert (second[0] is first[0], second[1]) == (True, first[1])
+    assert torch.equal(second[2], sample(with_lora(patch(flux(), fuse_blocks=False), adapter("lora"), 0.5)))
+    plain = codes(0.5, scheme="int8_row")[0]
+    assert not torch.equal(plain, first[0])
+    source.get_model_object(QKV).weight.neg_()
+    edited = codes(0.5, scheme="int8_row")[0]
+    assert torch.equal(edited, -plain)
+    kept = weakref.ref(edited)
+    comfy.model_management.unload_all_models()
+    source = edited = None
+    gc.collect()
+    assert kept() is None
