@@ -21,6 +21,7 @@ from support.patching import layers, loading_by_hand, patch, sample, sample_with
 
 folder = pytest.fixture(files.folder)
 
+SINGLE = "diffusion_model.single_blocks.0.linear1"
 OPTIONS = (
     {},
     {"fuse_blocks": False, "exclude": "single_blocks"},
@@ -38,7 +39,7 @@ def lora_file(kind):
         return {f"{name}.lora_up.weight": up, f"{name}.lora_down.weight": down}
 
     others = {
-        "single block": ("diffusion_model.single_blocks.0.linear1", 1792, 256),
+        "single block": (SINGLE, 1792, 256),
         "float layer": ("diffusion_model.final_layer.linear", 64, 256),
         "unfit": (QKV, 96, 32),
     }
@@ -87,12 +88,13 @@ def new_recipe(rng, built):
     return node, (recipe,), *settings.get(node, ())
 
 
-def disturb(rng, model):
+def disturb(rng, model, how):
     """Something that happens to memory between or during uses."""
-    # On a GPU, ComfyUI's own merge into a float layer rounds differently once that layer is offloaded.
-    event = rng.choice(
-        ("nothing", "nothing", "unload", "by hand", *(() if torch.cuda.is_available() else ("part", "budget")))
-    )
+    event = rng.choice(("nothing", "nothing", "unload", "by hand", "part", "budget"))
+    # Once a float layer is offloaded, ComfyUI applies hooks before its other patches, and a GPU rounds otherwise.
+    float_hook = how in HOOKS and (SINGLE if how == "single block" else QKV) not in layers(model)
+    if event in ("part", "budget") and (float_hook or torch.cuda.is_available()):
+        event = "nothing"
     if event == "unload":
         comfy.model_management.unload_all_models()
     elif event == "part":
@@ -111,7 +113,7 @@ def test_a_random_graph_equals_a_fresh_build(seed, folder):
         build(new_recipe(rng, built), folder, built)
         recipe = rng.choice([*built, *list(built)[-2:] * 3])
         how = rng.choice(("sample",) * 5 + (rng.choice(HOOKS), "save" if layers(built[recipe]) else "sample"))
-        with disturb(rng, built[recipe]):
+        with disturb(rng, built[recipe], how):
             seen.append((recipe, how, use(built[recipe], how, folder)))
     for recipe, how, result in seen:
         comfy.model_management.unload_all_models()

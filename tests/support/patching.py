@@ -121,13 +121,16 @@ def _place_by_hand(patcher, device, *_, **__):
     patcher.model.current_weight_patches_uuid, patcher.model.device = patcher.patches_uuid, device
 
 
+@contextlib.contextmanager
 def loading_by_hand(instead_of):
     """Replaces the patcher's `partially_load`, or `model_use_more_vram`, which calls it."""
+    owner, place = comfy.model_patcher.ModelPatcher, _place_by_hand
+    if instead_of == "model_use_more_vram":
+        owner, place = comfy.model_management.LoadedModel, lambda own, *_, **__: _place_by_hand(own.model, own.device)
     comfy.model_management.unload_all_models()
-    if instead_of == "partially_load":
-        return replaced(comfy.model_patcher.ModelPatcher, instead_of, lambda _: _place_by_hand)
-    owner = comfy.model_management.LoadedModel
-    return replaced(owner, instead_of, lambda _: lambda loaded, *_, **__: _place_by_hand(loaded.model, loaded.device))
+    with replaced(owner, instead_of, lambda _: place):
+        yield
+    comfy.model_management.unload_all_models()  # or ComfyUI would patch the float weights a second time
 
 
 @contextlib.contextmanager
