@@ -72,8 +72,8 @@ class Checkpoint:
     metadata: dict[str, str]
     tensors: dict[str, Entry] = field(default_factory=dict)  # all that is not part of `layers`
     layers: dict[str, StoredLayer] = field(default_factory=dict)
-    foreign: dict[str, str] = field(default_factory=dict)  # layers among `tensors` that are ComfyUI's, with the format
-    fixed: dict[str, str] = field(default_factory=dict)  # float weights that must not be quantized, with the reason
+    comfy_layers: dict[str, str] = field(default_factory=dict)  # among `tensors`, those left to ComfyUI, by format
+    stay_float: dict[str, str] = field(default_factory=dict)  # weights that must not be quantized, with the reason
     decoded: list[str] = field(default_factory=list)  # among `tensors`, those that the file holds as codes and a scale
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -90,14 +90,17 @@ class Checkpoint:
 
     @property
     def quantized(self) -> bool:
-        return bool(self.layers or self.foreign)
+        return bool(self.layers or self.comfy_layers)
 
     def matrices(self) -> dict[str, Entry]:
         """The float weights that may belong to linear layers."""
         return {
             key: entry
             for key, entry in self.tensors.items()
-            if is_weight(key) and len(entry.shape) == 2 and entry.dtype.is_floating_point and key not in self.foreign
+            if is_weight(key)
+            and len(entry.shape) == 2
+            and entry.dtype.is_floating_point
+            and key not in self.comfy_layers
         }
 
     def under(self, prefix: str) -> Checkpoint:
@@ -108,8 +111,10 @@ class Checkpoint:
 
         decoded = list(part(dict.fromkeys(self.decoded)))
         tensors = {key: self.tensors[key] for key in SAMPLING_KEYS if key in self.tensors} | part(self.tensors)
-        layers, foreign, fixed = part(self.layers), part(self.foreign), part(self.fixed)
-        return replace(self, tensors=tensors, layers=layers, foreign=foreign, fixed=fixed, decoded=decoded)
+        layers, comfy_layers, stay_float = part(self.layers), part(self.comfy_layers), part(self.stay_float)
+        return replace(
+            self, tensors=tensors, layers=layers, comfy_layers=comfy_layers, stay_float=stay_float, decoded=decoded
+        )
 
 
 def is_weight(key: str) -> bool:

@@ -49,13 +49,13 @@ def convert_file(
     network, placement = checkpoint.under(prefix), Placement(torch.device("cpu"))
     weights: dict[str, FileWeight] = {**network.matrices(), **network.layers}
     sources = [
-        file_source(LayerInfo(layer_name(key), w.shape[0], w.shape[1], network.fixed.get(key, "")), w, placement)
+        file_source(LayerInfo(layer_name(key), w.shape[0], w.shape[1], network.stay_float.get(key, "")), w, placement)
         for key, w in weights.items()
     ]
     conversion = file_conversion(network, sources, options, requantize, "--requantize")
     plans, report = conversion.plans, conversion.report
-    if network.foreign:
-        report.notes.append(f"{len(network.foreign)} layers in formats of ComfyUI's own stay as they are.")
+    if network.comfy_layers:
+        report.notes.append(f"{len(network.comfy_layers)} layers in formats of ComfyUI's own stay as they are.")
     if not checkpoint.layers and not any(plan.format for plan in plans.values()):
         reasons = Counter(plan.reason for plan in plans.values())
         lines = [*report.warnings, *(f"{count:>5} {reason}" for reason, count in reasons.items()), *report.notes]
@@ -100,4 +100,4 @@ def convert_file(
     conversion.finish(lambda name: floats[name].nbytes)
     everything: list[FileWeight] = [*checkpoint.tensors.values(), *checkpoint.layers.values()]
     report.other_bytes = sum(item.nbytes for item in everything) - sum(item.nbytes for item in sources)
-    return replace(saved, kind=kind, own_layers=len(layers) if guarded else saved.own_layers), report
+    return replace(saved, kind=kind, pack_layers=len(layers) if guarded else saved.pack_layers), report

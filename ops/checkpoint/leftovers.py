@@ -57,7 +57,7 @@ def check_stray_codes(checkpoint: Checkpoint) -> None:
         is_codes = (
             entry.dtype in (torch.int8, torch.uint8) and len(entry.shape) > 1 and not re.search("mask|bias", word)
         )
-        if is_codes and f"{name}.weight" not in checkpoint.foreign:
+        if is_codes and f"{name}.weight" not in checkpoint.comfy_layers:
             cause = f"tensor {key} holds {entry.dtype} codes in a layout that this pack cannot decode; {REMEDY}"
             raise CheckpointError(checkpoint.path, cause)
 

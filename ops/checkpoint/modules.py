@@ -19,7 +19,7 @@ from ..linear import QuantLinear
 from ..text import examples
 from .container import CheckpointError
 from .contents import Checkpoint, Stock, StoredLayer, layer_name
-from .damage import value_fault
+from .damage import check_values, value_fault
 from .names import GUARD_PREFIX, network_prefix, stock_renames
 from .reader import read_checkpoint
 from .saving import save_model
@@ -66,10 +66,12 @@ def load_quantized(module: nn.Module, path: Path | str, *, requantize: bool = Fa
     in_file: dict[str, FileWeight] = {**network.tensors, **network.layers}
     found = _find_weights(network.path, in_file, state)
 
+    check_values(network, skip=network.tensors)  # the FP8 codes; the rest is checked as it is read
+
     tree, sources = LinearTree(module), []
     for name, layer in tree.layers.items():
         if (key := f"{name}.weight") in found:
-            home, obstacle = _home(layer.weight), tree.obstacle(name) or network.fixed.get(key, "")
+            home, obstacle = _home(layer.weight), tree.obstacle(name) or network.stay_float.get(key, "")
             info = LayerInfo(name, layer.out_features, layer.in_features, obstacle)
             sources.append(file_source(info, found[key], Placement(home, (home, layer.weight.dtype))))
     conversion = file_conversion(network, sources, chosen, requantize, "requantize=True")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
@@ -25,12 +26,20 @@ _ANY_REFUSED = re.compile(r"(.*?)\.(?:" + "|".join(f"(?P<t{at}>{p})" for at, p i
 REMEDY = "use the model's float, FP8 or INT8 release"
 
 
-def translate_keys(checkpoint: Checkpoint) -> dict[str, str]:
+def translate_keys(checkpoint: Checkpoint, folder: Path) -> dict[str, str]:
     """Rename codes and scales to `weight` and `weight_scale`, in place. Gives the tool of each such layer."""
     tensors, tools = checkpoint.tensors, {}
-    for key in tensors:
-        if refusal := _refusal(key, tensors):
-            raise CheckpointError(checkpoint.path, f"it is in {refusal[1]}; {REMEDY}", refusal[0])
+    for found in filter(None, map(_ANY_REFUSED.fullmatch, tensors)):
+        form = next(form for at, form in enumerate(_REFUSED) if found[f"t{at}"])
+        raise CheckpointError(checkpoint.path, f"it is in {form}, which this pack cannot decode; {REMEDY}", found[1])
+    sdnq = [key.removesuffix(".scale") for key in tensors if _is_sdnq_scale(key, tensors)]
+    obstacle = _sdnq_obstacle(folder) if sdnq else ""
+    for name in sdnq:
+        weight, row_scale = tensors[f"{name}.weight"], tensors.pop(f"{name}.scale")
+        plain = weight.dtype != torch.uint8 and row_scale.shape[:1] == weight.shape[:1] == (row_scale.numel,)
+        if cause := obstacle or ("" if plain else "packed, grouped or transposed, which this pack cannot decode"):
+            raise CheckpointError(checkpoint.path, f"it is in SDNQ's layout, {cause}; {REMEDY}", name)
+        tensors[f"{name}.weight_scale"], tools[name] = row_scale, "SDNQ"
     for tool, (codes, scale) in _READ.items():
         for name in [key.removesuffix(f".{codes}") for key in tensors if key.endswith(f".{codes}")]:
             kind = _torchao_type(checkpoint.metadata.get(f"{name}.weight", "{}"))
@@ -48,19 +57,26 @@ def translate_keys(checkpoint: Checkpoint) -> dict[str, str]:
     return tools
 
 
-def _refusal(key: str, tensors: Mapping[str, Entry]) -> tuple[str, str] | None:
-    """The layer and the format, if `key` shows one that cannot be read."""
-    if found := _ANY_REFUSED.fullmatch(key):
-        form = next(form for at, form in enumerate(_REFUSED) if found[f"t{at}"])
-        return found[1], f"{form}, which this pack cannot decode"
+def _is_sdnq_scale(key: str, tensors: Mapping[str, Entry]) -> bool:
     name, _, word = key.rpartition(".")
     weight = tensors.get(f"{name}.weight")
     if word != "scale" or weight is None or weight.dtype.itemsize > 1 or tensors[key].dtype.itemsize == 1:
-        return None
-    if (len(weight.shape) < 2 and weight.dtype != torch.uint8) or f"{name}.weight_scale" in tensors:
-        return None
-    # Its rotated INT8 has the very keys, types and shapes of its plain INT8.
-    return name, "SDNQ's layout (a weight beside a scale), which does not record whether the codes are rotated"
+        return False
+    return (len(weight.shape) > 1 or weight.dtype == torch.uint8) and f"{name}.weight_scale" not in tensors
+
+
+def _sdnq_obstacle(folder: Path) -> str:
+    """SDNQ's rotated codes have the very keys, types and shapes of its plain ones. Only its settings can tell."""
+    for name in ("quantization_config.json", "config.json"):
+        try:
+            config = parse_json_object((folder / name).read_bytes())
+        except (OSError, ValueError):
+            continue
+        settings = config.get("quantization_config", config)
+        if isinstance(settings, dict) and settings.get("quant_method") == "sdnq":
+            used = [key for key in ("use_hadamard", "use_codebook", "modules_quant_config") if settings.get(key)]
+            return f"with {used[0]}, which this pack cannot decode" if used else ""
+    return "and without its quantization_config.json beside it there is no telling whether it is rotated"
 
 
 def _torchao_type(description: str) -> object:

@@ -25,6 +25,7 @@ FIELD_KEYS = {name: "weight" if name == "codes" else f"weight_{name}" for name i
 
 _Shape = tuple[int, ...]
 _PROBE_ROWS = 2
+_LARGEST_INT4 = 15
 _MOST_CODES_A_BYTE = 4  # 2:4 INT4
 
 
@@ -58,6 +59,8 @@ def recognise_pack(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
             )
         if name == "meta" and not is_valid_meta(entry.read()):
             raise LayerError(f"its {key} holds positions that are not a 2:4 pattern")
+        if name == "zero" and int(entry.read().amax()) > _LARGEST_INT4:
+            raise LayerError(f"its {key} has values that do not fit in 4 bits")
         if name == "basis" and not is_orthogonal(read_finite(entry, key)):
             raise LayerError(f"its {key} is not an orthogonal matrix")
         if name in ("scale", "input_scale", "input_gain"):

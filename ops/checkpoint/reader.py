@@ -46,7 +46,7 @@ class _Reader:
         metadata = {key: value for key, value in file.metadata.items() if key != HEADER_KEY}
         self.result = Checkpoint(file.path, metadata, self.tensors, warnings=list(file.warnings))
         self.result.stock_opens = file.stock_opens
-        self.tools = translate_keys(self.result)
+        self.tools = translate_keys(self.result, next(iter(file.stamps)).parent)
         self.header = _header_configs(file)
         self.prefix = network_prefix(self.tensors)
         markers = [key for key in self.tensors if key.rpartition(".")[2] in _MARKERS]
@@ -148,7 +148,7 @@ class _Reader:
             self._check_extras(name, keys, config)
             self.result.layers[key] = recognise_pack(self._take(keys), config)
         elif config is not None and self._is_comfys(name, config):
-            self.result.foreign[key] = config.format
+            self.result.comfy_layers[key] = config.format
             self.tensors[f"{name}.{CONFIG_KEY}"] = Entry.of(config_tensor(config.values))
         elif not turbo and _is_float(weight, keys, self._extras(name, keys), config):
             self._read_float(name, keys, marker is not None or (config is not None and bool(config.format)))
@@ -200,7 +200,7 @@ class _Reader:
             if ACTIVATION_RANGE.fullmatch(word) and (scaled or self.tools or len(weight.shape) == 2):
                 del self.tensors[f"{name}.{word}"]
             elif changes_codes(word) and len(weight.shape) == 2:
-                self.result.fixed[key] = f"has another quantizer's {word}"
+                self.result.stay_float[key] = f"has another quantizer's {word}"
         if not scales:
             return
         if weight.dtype.itemsize == 1:
@@ -227,7 +227,7 @@ class _Reader:
             self.tensors[key] = Entry.of(flat.read().reshape(flat.shape[0], -1, *_WAN_PATCH))
             self.result.stock_opens = False
         if branch := [key for key in self.tensors if is_turbo_branch(key)]:
-            self.result.fixed |= dict.fromkeys(branch, "unused by ComfyUI")
+            self.result.stay_float |= dict.fromkeys(branch, "unused by ComfyUI")
             self.result.warnings.append(
                 "The weights of TurboDiffusion's sparse-linear attention (proj_l) are unused: ComfyUI runs "
                 "full attention in its place, so results differ from TurboDiffusion's own and attention is no faster."

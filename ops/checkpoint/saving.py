@@ -33,18 +33,18 @@ _LAYER_KEYS = (*FIELD_KEYS.values(), "input_scale", CONFIG_KEY)
 class Saved:
     path: Path
     size: int
-    own_layers: int  # how many layers are in this pack's layout
+    pack_layers: int  # how many layers are in this pack's layout
     kind: ModelKind = DIFFUSION
 
     @property
     def stock(self) -> Stock:
-        return Stock.REFUSES if self.own_layers else self.kind.quantized
+        return Stock.REFUSES if self.pack_layers else self.kind.quantized
 
     def __str__(self) -> str:
         opens = "Stock ComfyUI opens it without this pack."
-        if self.own_layers:
+        if self.pack_layers:
             reader = "W8A8Loader" if self.kind == DIFFUSION else "this pack's load_quantized()"
-            opens = f"Only {reader} opens it: {self.own_layers} layers are in a form that ComfyUI cannot read."
+            opens = f"Only {reader} opens it: {self.pack_layers} layers are in a form that ComfyUI cannot read."
         elif self.stock != Stock.OPENS:
             opens = (
                 f"This is {self.kind.name}. ComfyUI reads quantized layers only in diffusion models and large text "
@@ -66,11 +66,11 @@ def save_model(
 
     Whatever the loader would refuse raises CheckpointError, and nothing is written.
     """
-    own_layers = 0
+    pack_layers = 0
     network = network_prefix([*tensors, *layers])
 
     def produce() -> Iterator[tuple[str, Tensor]]:
-        nonlocal own_layers
+        nonlocal pack_layers
         for key, make_tensor in tensors.items():
             step()
             tensor = make_tensor()
@@ -83,14 +83,14 @@ def save_model(
                 parts, native = _checked_parts(make_layer().to("cpu"))
             except LayerError as error:
                 raise CheckpointError(path, f"was not written: layer {layer_name(key)}: {error}") from error
-            own_layers += not native
+            pack_layers += not native
             for word, tensor in parts.items():
                 yield f"{layer_name(key)}.{word}", tensor
 
     names = [*tensors, *(f"{layer_name(key)}.{word}" for key in layers for word in _LAYER_KEYS)]
     kept = {key: value for key, value in metadata.items() if key not in _STALE_METADATA} | {VERSION_KEY: str(VERSION)}
     size = write_tensors(path, produce(), names, kept, overwrite=overwrite)
-    return Saved(path, size, own_layers)
+    return Saved(path, size, pack_layers)
 
 
 def _checked_parts(weight: QuantWeight) -> tuple[dict[str, Tensor], bool]:

@@ -56,15 +56,15 @@ def summarize(path: Path, verify: bool = False) -> Summary:
     prefix = network_prefix(checkpoint.names)
     check_values(checkpoint.under(prefix), most_bytes=math.inf if verify else _SMALL_BYTES)
     kind, stock = model_kind(checkpoint.shapes), verdict(checkpoint)
-    foreign = Counter(checkpoint.foreign.values())
+    comfy_layers = Counter(checkpoint.comfy_layers.values())
     stored = checkpoint.layers.values()
-    schemes = Counter(layer.format.scheme + (" 2:4" if layer.format.sparse else "") for layer in stored) + foreign
+    schemes = Counter(layer.format.scheme + (" 2:4" if layer.format.sparse else "") for layer in stored) + comfy_layers
     schemes += Counter(str(entry.dtype).removeprefix("torch.") for entry in checkpoint.matrices().values())
     return Summary(
         str(path),
         sum(size for size, _ in file.stamps.values()),
         prefix,
-        dict((Counter(layer.layout for layer in stored) + foreign).most_common()),
+        dict((Counter(layer.layout for layer in stored) + comfy_layers).most_common()),
         dict(schemes.most_common()),
         stock.name.lower(),
         sorted(file.metadata),

@@ -56,7 +56,7 @@ def parse_overrides(value: str | Mapping[str, str] | Iterable[tuple[str, str]] |
 
 def _set_pattern(before: str, text: str, after: str) -> str:
     """The regular expression for one `_SET`, given the text around it."""
-    whole_part = before.endswith((".", "block")) and after.startswith((".", "*"))
+    whole_part = before.endswith((".", "block")) and after.startswith("." if text[1] == "!" else (".", "*"))
     if _CLASS.fullmatch(text) and (not whole_part or _CLASS_AS_PART.fullmatch(text)):
         return translate(text)[:-2]  # less the anchor at its end
     numbers = text[1:-1].lstrip("!^").strip()

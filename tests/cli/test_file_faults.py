@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from comfyui_w8a8 import load_quantized
 from comfyui_w8a8.cli.main import main
 from comfyui_w8a8.ops.checkpoint import contents, writer
 from comfyui_w8a8.ops.checkpoint import layouts as stored_layouts
@@ -94,6 +95,25 @@ def test_torchao_is_rewritten_without_its_header_unless_it_is_packed(w8a8):
     w8a8("convert", "in.safetensors", "out.safetensors")
     assert read("out.safetensors").metadata.keys() == {"license", "w8a8_version"}
     assert torch.equal(load_file("out.safetensors")[Q], parts["_weight_qdata"])
+
+
+def test_sdnq_is_read_only_where_its_settings_say_that_it_is_plain(w8a8):
+    parts, expected = layouts.scaled(matrix(256), key="scale")
+    settings = {"quant_method": "sdnq", "use_hadamard": False}
+    Path("config.json").write_text(json.dumps({"quantization_config": settings}))
+    torch.testing.assert_close(read(write(with_layer(parts))).layers[Q].decoded().read(), expected)
+    refused(w8a8, write(with_layer(parts | {"scale": parts["scale"].T})), "transposed")
+    refused(w8a8, write(with_layer(parts | {"svd_up": matrix()})), "it has a svd_up")
+    Path("quantization_config.json").write_text(json.dumps(settings | {"use_hadamard": True}))
+    refused(w8a8, write(with_layer(parts)), "SDNQ's layout, with use_hadamard")
+
+
+def test_load_quantized_finds_nan_among_fp8_codes(w8a8):
+    parts, _ = LAYOUTS["fp8"][0](matrix())
+    parts["weight"].view(torch.uint8)[3, 4] = 0x7F
+    module = torch.nn.Sequential(torch.nn.Linear(256, 192, bias=False))
+    with pytest.raises(CheckpointError, match=r"tensor 0\.weight has NaN"):
+        load_quantized(module, write({f"0.{word}": part for word, part in parts.items()}))
 
 
 def test_a_convolution_of_quanto_is_decoded(w8a8):

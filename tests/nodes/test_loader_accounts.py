@@ -44,6 +44,12 @@ def test_tensors_that_the_model_ignores_are_named(diffusers, flux, folder):
     assert "Warning: 1.safetensors has tensors that the model does not use: extra.0.weight, gain." in report
 
 
+@pytest.mark.parametrize("family", sorted({*models.FAMILIES} - {"sdxl"}))
+def test_a_sound_file_gets_no_warning(family, folder):
+    path = folder.write(models.state_dict(family))
+    assert path.name not in folder.load(path, exclude="*")[1]
+
+
 def test_a_missing_bias_is_named(flux, folder):
     report = folder.load(folder.write({key: value for key, value in flux.items() if key != f"{MLP}.bias"}))[1]
     assert f"lacks tensors that the model has: {MLP}.bias." in report

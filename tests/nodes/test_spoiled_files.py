@@ -58,7 +58,7 @@ def spoil(tensors, key, rng):
     old = tensors[key]
     if key.endswith("comfy_quant"):
         tensors[key] = torch.tensor(list(rng.choice(CONFIGS)), dtype=torch.uint8)
-    elif old.ndim == 2 and old.numel() > 4096 and (rng.random() < 0.5 or not old.is_floating_point()):
+    elif old.ndim == 2 and old.numel() > 10_000 and (rng.random() < 0.5 or not old.is_floating_point()):
         tensors[key] = torch.zeros_like(old)
     elif old.is_floating_point() and old.numel():
         values = old.float().flatten().clone()
@@ -67,7 +67,7 @@ def spoil(tensors, key, rng):
         values[rng.randrange(len(values))] = rng.choice(bad)
         tensors[key] = values.reshape(old.shape).to(old.dtype)
     else:
-        tensors[key] = torch.ones_like(old)
+        tensors[key] = torch.full_like(old, 127)
     return [key]
 
 

@@ -39,6 +39,7 @@ def test_digits_inside_a_word_are_characters():
     names = ["blocks.1.linear1", "blocks.12.linear1", "blocks.12.linear2", "blocks.12.linear3", "blocks.12.to_q"]
     assert picked("blocks.[12].linear[12]", names) == names[1:3]
     assert picked("*.to_[q,k], *.linear[!12]", names) == names[3:]
+    assert picked("blocks.[!0-9]*", [*names, "blocks.last.q"]) == ["blocks.last.q"]
     assert picked("blocks.block[12]", ["blocks.block1.q", "blocks.block12.q"]) == ["blocks.block12.q"]
 
 

@@ -9,8 +9,8 @@ import torch
 
 from comfyui_w8a8.ops.checkpoint.config import MAX_CONFIG_BYTES
 from comfyui_w8a8.ops.checkpoint.container import MAX_HEADER_BYTES, CheckpointError, open_tensor_file
+from comfyui_w8a8.ops.checkpoint.joining import Rows, join
 from comfyui_w8a8.ops.checkpoint.reader import read_checkpoint
-from comfyui_w8a8.ops.checkpoint.rows import Rows, join
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import dequantize
 from support import layouts
@@ -116,7 +116,7 @@ def test_formats_of_comfyui_pass_through(tmp_path):
         "weight_s_rel": torch.ones(3),
     }
     checkpoint = read(one_layer(tmp_path, parts, header({"format": "asym_w4a8_int8"})))
-    assert checkpoint.foreign == {KEY: "asym_w4a8_int8"} and not checkpoint.layers
+    assert checkpoint.comfy_layers == {KEY: "asym_w4a8_int8"} and not checkpoint.layers
     assert all(torch.equal(checkpoint.tensors[f"{LAYER}.{word}"].read(), part) for word, part in parts.items())
     assert json.loads(bytes(checkpoint.tensors[f"{LAYER}.comfy_quant"].read())) == {"format": "asym_w4a8_int8"}
 

@@ -76,7 +76,7 @@ def test_dense_int8_is_written_in_the_native_layout(tmp_path):
     path = tmp_path / "a.safetensors"
     weight = quantize(matrix(192, 320), plan_format("int8_convrot", 192, 320))
     metadata = {"config": '{"é": 1}', "_quantization_metadata": "stale"}
-    assert save_model(path, {}, {KEY: lambda: weight}, metadata).own_layers == 0
+    assert save_model(path, {}, {KEY: lambda: weight}, metadata).pack_layers == 0
     tensors = load_file(path)
     assert json.loads(bytes(tensors.pop("blocks.0.q.comfy_quant"))) == {
         "format": "int8_tensorwise",

@@ -121,7 +121,7 @@ def _stock_choices(checkpoint: Checkpoint, state: dict[str, Tensor]) -> tuple[to
     stored = None if checkpoint.quantized else comfy.utils.weight_dtype(state)
     parameters = comfy.utils.calculate_parameters(state)
     dtype = memory.unet_dtype(model_params=parameters, supported_dtypes=supported, weight_dtype=stored)
-    cast = memory.unet_manual_cast(None if checkpoint.foreign else dtype, device, supported)
+    cast = memory.unet_manual_cast(None if checkpoint.comfy_layers else dtype, device, supported)
     return dtype, comfy.ops.pick_operations(dtype, cast, model_config=config)
 
 

@@ -93,7 +93,7 @@ def _plan(
             sources.append(loaded_source(info._replace(obstacle=obstacle), layer, where))
             continue
         weights[layer] = (network.layers.get(key) or network.tensors[key]) if key else _zeros(layer.weight.shape)
-        obstacle = info.obstacle or network.fixed.get(key, "")
+        obstacle = info.obstacle or network.stay_float.get(key, "")
         sources.append(file_source(info._replace(obstacle=obstacle), weights[layer], where))
     conversion = file_conversion(network, sources, options, requantize, "Turning on requantize")
     for name, plan in conversion.plans.items():

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from ....ops.checkpoint.container import CheckpointError, Entry
 from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.joining import Rows, join
 from ....ops.checkpoint.leftovers import unused_warnings
 from ....ops.checkpoint.names import network_prefix, shared_prefixes, stock_renames
-from ....ops.checkpoint.rows import Rows, join
 from ....ops.checkpoint.sources import FileWeight
 from ....ops.text import examples
 from .building import MISFIT_ERRORS, detect, shapes_only
@@ -38,8 +38,8 @@ def find_network(checkpoint: Checkpoint) -> Checkpoint:
     stock = comfy.model_detection.unet_prefix_from_state_dict(dict.fromkeys(names))
     for prefix in dict.fromkeys([network_prefix(names), stock, *shared_prefixes(names)]):
         network = checkpoint.under(prefix)
-        if network.foreign and stock_renames(network.names):
-            key, form = next(iter(network.foreign.items()))
+        if network.comfy_layers and stock_renames(network.names):
+            key, form = next(iter(network.comfy_layers.items()))
             cause = f"ComfyUI cannot load {form} under diffusers names, and this pack cannot decode it"
             raise CheckpointError(checkpoint.path, cause, layer_name(key))
         try:
@@ -82,7 +82,7 @@ def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
     if converted is None:
         return None
     network.warnings += unused_warnings(network, state)  # the conversion has taken the others out
-    result = replace(network, tensors={}, layers={}, fixed={})
+    result = replace(network, tensors={}, layers={}, stay_float={})
     numbered = list(sources.values())
     for key, tensor in converted.items():
         if tensor.dtype != torch.int64 or tensor.ndim != 2:
@@ -99,7 +99,7 @@ def _from_diffusers(network: Checkpoint) -> Checkpoint | None:
             continue
         result.tensors[key] = joined
         if any(isinstance(part.source, StoredLayer) for part in parts):
-            result.fixed[key] = "decoded, since the file stores its parts in different ways"
+            result.stay_float[key] = "decoded, since the file stores its parts in different ways"
     return result
 
 
