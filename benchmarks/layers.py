@@ -13,13 +13,10 @@ from timing import call_times, gpu_times
 from torch import Tensor
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
 from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm.tuning import choose_tile
-from comfyui_w8a8.kernels.quantize.prologue import PLAIN
-from comfyui_w8a8.kernels.quantize.quantize_triton import act_quant
-from comfyui_w8a8.ops.engines.dense import gemm
+from comfyui_w8a8.kernels.gemm.table import GEMM, Gemm
 from comfyui_w8a8.ops.feed import Feed
+from comfyui_w8a8.ops.select import select
 
 Row = dict[str, Any]
 
@@ -45,17 +42,14 @@ def _rivals(m: int, n: int, k: int, act: str | None = None) -> dict[str, Callabl
     }
     if act is not None:
         return whole
-    a, a_scale = Feed(x).int8(group)
+    a, a_scale = Feed(x).quantized(group)
     a8, w8, one = x.to(torch.float8_e4m3fn), (linear.weight * k**0.5).to(torch.float8_e4m3fn), a_scale[0].clone()
     out, twin, epilogue = x.new_empty(m, n), torch.empty_like(x), Epilogue(linear.bias)
-    tile = choose_tile(gemm_dense, x.device, m)
+    gemm = select(GEMM, Gemm(m, n, k, x.dtype, bias=True), x.device).launch
     parts = {
-        "quantizer": lambda: Feed(x).int8(group)[0],
+        "quantizer": lambda: Feed(x).quantized(group)[0],
         "copy": lambda: twin.copy_(x),
         "gemm": lambda: gemm(a, a_scale, codes, scale, epilogue, out),
-        "portable": lambda: gemm_dense(
-            *act_quant(x, PLAIN, group, torch.int8, None), codes, scale, epilogue, out, tile
-        ),
     }
     if n % 16 == 0:
         parts["fp8_gemm"] = lambda: torch._scaled_mm(a8, w8.T, one, one, out_dtype=x.dtype, use_fast_accum=True)
@@ -81,7 +75,7 @@ def _row(name: str, shape: tuple[int, int, int], act: str | None = None) -> Row:
 def _mean(name: str, rows: list[Row]) -> Row:
     return {"layer": name} | {
         f"{rival}_speedup": round(geometric_mean(row["bf16_us"] / row[f"{rival}_us"] for row in rows), 3)
-        for rival in ("ours", "kitchen", "portable")
+        for rival in ("ours", "kitchen")
     }
 
 

@@ -1,7 +1,7 @@
-"""The path that GeForce cards take: the CUDA quantizer and the Triton GEMM, held to `mma.sync` and 99 KiB.
+"""The path that GeForce cards take, on the tiles that the pack picks, beside comfy-kitchen and Triton.
 
-Triton reads its switch when it compiles, so this must have a process of its own. comfy-kitchen's kernel for
-per-channel scales is of the same kind.
+All three are held to `mma.sync`, and ours and Triton's to 99 KiB of shared memory. Quantizers are counted. The pack
+reads its switch once, so this must have a process of its own.
 """
 
 from __future__ import annotations
@@ -14,35 +14,45 @@ from typing import Any
 import comfy_kitchen
 import torch
 from shapes import SHAPES
-from timing import gpu_times
+from timing import forced, gpu_times
 from torch import Tensor
 
-from comfyui_w8a8.kernels.gemm.dense_triton import gemm_dense
+from comfyui_w8a8 import QuantLinear
 from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
-from comfyui_w8a8.kernels.gemm.tuning import Tile, candidates
-from comfyui_w8a8.kernels.runtime.device import card
+from comfyui_w8a8.kernels.gemm.epilogue_triton import TritonTile
+from comfyui_w8a8.kernels.gemm.table import GEMM, Gemm
+from comfyui_w8a8.kernels.runtime.table import Launch
 from comfyui_w8a8.ops.feed import Feed
 
-os.environ["DISABLE_MMA_V3"] = "1"
+os.environ["W8A8_DISABLE"] = "hopper"
+TRITON_TILES = [(128, 128, 128, 4, 3), (128, 128, 64, 4, 4), (256, 128, 128, 8, 3), (128, 128, 128, 8, 3)]
 
 
-def _row(name: str, m: int, n: int, k: int, tiles: tuple[Tile, ...]) -> dict[str, Any]:
-    x, w, bias = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((m, k), (n, k), (n,)))
-    codes, scale = Feed(w).int8(256)
-    out = x.new_empty(m, n)
+def _row(name: str, m: int, n: int, k: int) -> dict[str, Any]:
+    linear = torch.nn.Linear(k, n, device="cuda", dtype=torch.bfloat16)
+    torch.nn.init.normal_(linear.weight, std=k**-0.5)
+    x, layer = torch.randn(m, k, device="cuda", dtype=torch.bfloat16), QuantLinear.from_linear(linear)
+    weight = layer.codes, layer.scale
 
-    def ours(tile: Tile) -> Tensor:
-        return gemm_dense(*Feed(x).int8(256), codes, scale, Epilogue(bias), out, tile)
+    def through(gemm: Launch) -> Tensor:
+        return gemm(*Feed(x).quantized(256), *weight, Epilogue(linear.bias), x.new_empty(m, n))
 
-    kitchen = partial(comfy_kitchen.int8_linear, x, codes, scale[:, None], bias, x.dtype, convrot=True)
-    times = gpu_times({"kitchen": kitchen} | {"-".join(map(str, t)): partial(ours, t) for t in tiles}, 4, 2)
-    speedup = times["kitchen"] / min(time for rival, time in times.items() if rival != "kitchen")
-    return {"layer": name, **{f"{r}_us": round(t, 1) for r, t in times.items()}, "best_over_kitchen": round(speedup, 3)}
+    problem = Gemm(m, n, k, x.dtype, bias=True)
+    tiles = {
+        str(tile): partial(through, forced(GEMM, "gemm_triton", problem, TritonTile(*tile))) for tile in TRITON_TILES
+    }
+    kitchen = partial(comfy_kitchen.int8_linear, x, *weight, linear.bias, x.dtype, convrot=True)
+    times = gpu_times({"bf16": partial(linear, x), "kitchen": kitchen, "ours": partial(layer, x)} | tiles, 4)
+    times["triton"] = min(times.pop(tile) for tile in tiles)
+    kernel = max(layer.runner.kernels - {"quantize_cuda"})
+    return {"layer": name, "kernel": kernel, **{f"{rival}_us": round(time, 1) for rival, time in times.items()}}
 
 
 @torch.inference_mode()
 def run() -> list[dict[str, Any]]:
-    tiles = candidates(card(torch.device("cuda")), -1)
-    rows = [_row(name, *shape, tiles) for name, shape in SHAPES.items()]
-    mean = geometric_mean(row["best_over_kitchen"] for row in rows)
-    return [*rows, {"layer": "mean of ten", "best_over_kitchen": round(mean, 3)}]
+    rows = [_row(name, *shape) for name, shape in SHAPES.items()]
+    means = {
+        f"over_{rival}": round(geometric_mean(row[f"{rival}_us"] / row["ours_us"] for row in rows), 3)
+        for rival in ("bf16", "kitchen", "triton")
+    }
+    return [*rows, {"layer": "mean of ten"} | means]

@@ -12,7 +12,7 @@ from torch import Tensor
 import comfyui_w8a8
 from comfyui_w8a8.kernels.blockscale.ref import block_quant_ref
 from comfyui_w8a8.kernels.quantize.ref import act_quant_ref
-from comfyui_w8a8.ops.engines import bnb
+from comfyui_w8a8.kernels.weight_only.table import bnb_import_obstacle
 from comfyui_w8a8.ops.schemes import SCHEMES
 from comfyui_w8a8.ops.schemes.block import BLOCK_SCHEMES, TILED
 from comfyui_w8a8.ops.schemes.fp8 import E4M3, FP8_SCHEMES
@@ -45,7 +45,7 @@ def _cases() -> list[dict[str, str]]:
     cases += [{"scheme": "int4_weight", "group_size": size} for size in ("32", "64", "128")]
     cases += [{"scheme": "int8_convrot", "backend": "dequant"}]
     cases += [{"scheme": scheme, "backend": "sparse"} for scheme in ("int8_convrot", "int8_weight", "int4_weight")]
-    if bnb.import_obstacle() is None:
+    if bnb_import_obstacle() is None:
         cases += [{"scheme": scheme, "backend": "bnb"} for scheme in ("int8_row", "int8_convrot")]
     return cases
 

@@ -35,7 +35,7 @@ def rivals(m: int, n: int, k: int) -> Rivals:
     for name, (scheme, backend, changes) in CASES.items():
         fmt = replace(plan_format(scheme, n, k), **changes)
         runner = Runner(name, fmt, backend)
-        if runner.choice(x.device).backend != backend:
+        if runner.warm_up(x.device, x.dtype).backend != backend:
             continue
         weight = quantize(w, fmt)
         if scheme == "fp8_static":

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
 import torch
 from shapes import SHAPES
-from timing import call_times, gpu_times
+from timing import call_times, forced, gpu_times
 from torch import Tensor
 
 from comfyui_w8a8 import QuantLinear
 from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
-from comfyui_w8a8.kernels.sparse.gemm_cuda import gemm_sparse
-from comfyui_w8a8.kernels.sparse.tiles import mma_tiles
+from comfyui_w8a8.kernels.gemm.table import Gemm
+from comfyui_w8a8.kernels.sparse.table import SPARSE_GEMM
 from comfyui_w8a8.ops.feed import Feed
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.sparsity import expand, magnitude_mask
@@ -33,11 +34,12 @@ def _rivals(m: int, n: int, k: int) -> tuple[Rivals, Callable[[], Tensor], float
     linear.weight.mul_(magnitude_mask(whole))
     sparse = QuantLinear.from_linear(linear, backend="sparse")
     x, weight, bias = torch.randn(m, k, device="cuda").to(whole), sparse.quant_weight, linear.bias
-    choice = sparse.runner.choice(x.device)
+    choice = sparse.runner.warm_up(x.device, x.dtype)
     if choice.backend != "sparse" or weight.meta is None:
-        raise RuntimeError(f"The sparse kernels do not run here: {choice.reason}")
-    codes, scale = Feed(x).int8(0)
-    operands = (codes, scale, weight.codes, weight.meta, weight.scale, Epilogue(bias), x.new_empty(m, n))
+        raise RuntimeError(f"The sparse kernels do not run here: {choice.why}")
+    codes, scale = Feed(x).quantized()
+    operands = (codes, scale, weight.codes, weight.scale, Epilogue(bias), x.new_empty(m, n), weight.meta)
+    problem = Gemm(m, n, k, x.dtype, bias=True)
     expanded = Runner("", weight.format, "tc")
 
     def corrected(rank: int) -> Callable[[], Tensor]:
@@ -50,8 +52,8 @@ def _rivals(m: int, n: int, k: int) -> tuple[Rivals, Callable[[], Tensor], float
         "sparse": lambda: sparse(x),
         **{f"rank{rank}": corrected(rank) for rank in RANKS},
         "expanded": lambda: expanded(x, weight, bias),
-        "gemm": lambda: gemm_sparse(*operands),
-        "mma_gemm": lambda: gemm_sparse(*operands, mma_tiles(99 << 10)[0]),
+        "gemm": partial(forced(SPARSE_GEMM, "sparse_hopper", problem), *operands),
+        "mma_gemm": partial(forced(SPARSE_GEMM, "sparse_mma", problem, (128, 2)), *operands),
     }
     packed = torch._cslt_compress(expand(weight.codes, weight.meta))
     padded = torch.nn.functional.pad(codes, (0, 0, 0, -m % 16))

@@ -1,22 +1,32 @@
-"""SDXL as ComfyUI runs it with no flags: dynamic VRAM, with room for all its weights.
+"""Steps as ComfyUI runs them with no flags: dynamic VRAM, with room for all the weights.
 
-Every layer then asks the memory manager for its weights at every call, which costs time on the host.
+Every layer then asks the memory manager for its weights at every call, which costs time on the host. Each value of
+W8A8_DISABLE has a process of its own, in which a disabled Triton cannot be imported either.
 """
 
 from __future__ import annotations
 
 import importlib
 import json
+import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+# W8A8_DISABLE: the models, and the variants of each
+CASES = {
+    "": ("FLUX,KLEIN,Z_IMAGE,SDXL", "bf16,w8a8,stock_int8"),
+    "triton": ("KLEIN,Z_IMAGE", "bf16,w8a8"),
+    "hopper,triton": ("KLEIN,Z_IMAGE", "bf16,w8a8"),
+}
 
 
 def start_comfyui() -> None:
     """Dynamic VRAM hooks the CUDA driver, so this comes before torch is imported."""
+    if "triton" in os.environ.get("W8A8_DISABLE", ""):
+        sys.modules["triton"] = None  # type: ignore[assignment]
     here = Path(__file__).resolve().parent
     sys.path += [str(here), str(here.parent / "tests")]
     bootstrap, modes = (importlib.import_module(f"support.{name}") for name in ("bootstrap", "vram_modes"))
@@ -26,38 +36,36 @@ def start_comfyui() -> None:
     bootstrap.load_pack()
 
 
-def measure(
-    names: Sequence[str] = ("SDXL",),
-    variants: Sequence[str] = ("bf16", "w8a8"),
-    quiet: Callable[[], Any] = nullcontext,
-) -> list[dict[str, Any]]:
+def measure(name: str, variants: Sequence[str]) -> list[dict[str, Any]]:
     import step_models
     import step_timing as timing
     import torch
     from step_variants import Contenders
 
+    rows, baseline = [], None
     with torch.inference_mode():
-        entries = []
-        for name in names:
-            contenders = Contenders(getattr(step_models, name), torch.device("cpu"))
-            for variant in variants:
-                entries.append((name, variant, contenders.get(variant), contenders.architecture))
-                timing.sample(*entries[-1][2:], 1)
-        rows: list[dict[str, Any]] = []
-        baselines: dict[str, timing.Sampled] = {}
-        with quiet():
-            for name, variant, model, architecture in entries:
-                sampled = timing.sample(model, architecture, 7)
-                row = timing.row(variant, model, sampled, baselines.setdefault(name, sampled))
-                rows.append({"model": name.lower(), **row, "resident_gb": round(model.loaded_size() / 1e9, 2)})
+        contenders = Contenders(getattr(step_models, name), torch.device("cpu"))
+        for variant in variants:
+            model = contenders.get(variant)
+            timing.sample(model, contenders.architecture, 1)
+            sampled = timing.sample(model, contenders.architecture, 9)
+            baseline = baseline or sampled
+            case = {"model": name.lower(), "disabled": os.environ.get("W8A8_DISABLE", "")}
+            rows.append(case | timing.row(variant, model, sampled, baseline))
+        timing.release()
     return rows
 
 
 def run() -> list[dict[str, Any]]:
-    output = subprocess.run([sys.executable, __file__], stdout=subprocess.PIPE, text=True, check=True).stdout
-    return json.loads(next(line for line in output.splitlines() if line.startswith("[{")))
+    rows = []
+    for disabled, arguments in CASES.items():
+        command, env = [sys.executable, __file__, *arguments], os.environ | {"W8A8_DISABLE": disabled}
+        output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+        rows += [row for line in output.splitlines() if line.startswith("[{") for row in json.loads(line)]
+    return rows
 
 
 if __name__ == "__main__":
     start_comfyui()
-    print(json.dumps(measure()))
+    for model_name in sys.argv[1].split(","):
+        print(json.dumps(measure(model_name, sys.argv[2].split(","))), flush=True)

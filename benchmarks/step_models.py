@@ -48,6 +48,19 @@ FLUX = Architecture(
          in_channels=16, out_channels=16, patch_size=2, mlp_ratio=4.0, axes_dim=[16, 56, 56], theta=10000,
          qkv_bias=True, guidance_embed=True, txt_ids_dims=[]),
     (1, 16, 128, 128), (512, 4096), pooled=768, shallow=dict(depth=2, depth_single_blocks=2))
+KLEIN = Architecture(  # Flux.2 Klein 4B
+    "flux.model.Flux",
+    dict(hidden_size=3072, num_heads=24, depth=5, depth_single_blocks=20, context_in_dim=7680, vec_in_dim=None,
+         in_channels=128, out_channels=128, patch_size=1, mlp_ratio=3.0, axes_dim=[32, 32, 32, 32], theta=2000,
+         qkv_bias=False, guidance_embed=False, txt_ids_dims=[3], global_modulation=True, mlp_silu_act=True,
+         ops_bias=False),
+    (1, 128, 64, 64), (512, 7680), shallow=dict(depth=1, depth_single_blocks=1))
+Z_IMAGE = Architecture(
+    "lumina.model.NextDiT",
+    dict(dim=3840, n_layers=30, n_heads=30, n_kv_heads=30, in_channels=16, patch_size=2, cap_feat_dim=2560,
+         qk_norm=True, axes_dims=[32, 48, 48], axes_lens=[1536, 512, 512], rope_theta=256.0, ffn_dim_multiplier=8 / 3,
+         z_image_modulation=True, time_scale=1000.0, pad_tokens_multiple=32),
+    (1, 16, 128, 128), (128, 2560), shallow=dict(n_layers=2))
 WAN = Architecture(  # 4 of the 14B model's 40 blocks; 480p and 81 frames
     "wan.model.WanModel", dict(dim=5120, num_heads=40, ffn_dim=13824, num_layers=4),
     (1, 16, 21, 60, 104), (512, 4096), shallow=dict(num_layers=1))

@@ -23,7 +23,7 @@ _PROFILED_STEPS = 5  # a card that has rested runs its first step at a higher cl
 _KERNEL_KINDS = {  # the first match counts
     "attention": re.compile("flash|fmha|sdpa|attention", re.IGNORECASE),
     "convolution": re.compile("conv(?!rot|ert)|fprop|nchwToNhwc|nhwcToNchw"),
-    "gemm": re.compile("gemm|gemv|matmul|nvjet|cutlass|weight_only|wgmma|project_codes", re.IGNORECASE),
+    "gemm": re.compile("gemm|gemv|matmul|nvjet|cutlass|weight_only|wgmma|lora_down", re.IGNORECASE),
     "quantize": re.compile("quant", re.IGNORECASE),
     "other": re.compile(""),
 }

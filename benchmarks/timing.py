@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 
 import torch
 
+from comfyui_w8a8.kernels.runtime.table import Launch, Operation
+
 Rivals = Mapping[str, Callable[[], object]]
+
+
+def forced(operation: Operation, name: str, problem: Hashable, config: Hashable = None) -> Launch:
+    """One row of a kernel table, whatever the selector would take."""
+    device, kernel = torch.device("cuda", 0), next(kernel for kernel in operation.kernels if kernel.name == name)
+    return operation.build(kernel, config or operation.configs(kernel, problem, device)[0], problem, device)
 
 
 @cache

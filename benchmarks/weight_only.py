@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import gpu_times
+from timing import forced, gpu_times
 from torch import Tensor
 
-from comfyui_w8a8.kernels.weight_only.matmul_triton import weight_only
 from comfyui_w8a8.kernels.weight_only.packing import unpack
-from comfyui_w8a8.ops.engines.weight_only import parts
+from comfyui_w8a8.kernels.weight_only.table import MATMUL, Matmul
+from comfyui_w8a8.ops.engines.float_input import parts
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import plan_format, quantize
 from comfyui_w8a8.ops.schemes.weight_only import layout_of
@@ -60,7 +60,9 @@ def rivals(n: int, k: int) -> tuple[dict[str, Callable[[Tensor], Tensor]], dict[
 
 
 def _portable(weight: QuantWeight, x: Tensor) -> Tensor:
-    return weight_only(x, layout_of(weight.format), *parts(weight), None)
+    return forced(MATMUL, "weight_only_triton", Matmul(len(x), layout_of(weight.format), x.dtype))(
+        x, *parts(weight), None
+    )
 
 
 def run() -> list[dict[str, Any]]:

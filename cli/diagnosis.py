@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import platform
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from importlib import metadata
 
 import torch
 
+from ..kernels.quantize.table import Quantize
 from ..kernels.runtime import nvrtc
-from ..kernels.runtime.device import card, compiler_remedy
+from ..kernels.runtime.device import card, disabled
+from ..kernels.runtime.reasons import Kind, Reason
 from ..kernels.runtime.table import noise
-from ..ops import dispatch
-from ..ops.engines import ENGINES
-from ..ops.runner import Runner
+from ..ops.engines import plan_call
+from ..ops.engines.base import Call
+from ..ops.feed import Feed
 from ..ops.schemes import SCHEMES, dequantize, plan_format, quantize
 from ..ops.schemes.base import UnfitShapeError
 from ..ops.schemes.fp8 import FP8_SCHEMES, static_scale
-from ..ops.selfcheck import failure
+from ..ops.search import call_times
 from ..ops.sparsity import magnitude_mask, shape_obstacle
 from ..ops.weights import WeightFormat
 
@@ -51,6 +52,7 @@ class Finding:
     remedy: str = ""
     error: float | None = None  # relative to a float32 product with the same stored weights
     microseconds: float | None = None
+    kernels: tuple[str, ...] = ()  # those that ran
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -66,6 +68,8 @@ def environment(device: torch.device) -> dict[str, str]:
             facts[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
+    if disabled():
+        facts["W8A8_DISABLE"] = ",".join(sorted(disabled()))
     if device.type != "cuda":
         return {**facts, "device": device.type}
     gpu, memory = card(device), torch.cuda.get_device_properties(device).total_memory
@@ -73,17 +77,11 @@ def environment(device: torch.device) -> dict[str, str]:
     return {**facts, "device": f"{gpu.name} ({gpu.arch}, {memory / 2**30:.0f} GiB)"}
 
 
-def remedy(backend: str, state: str, reason: str, device: torch.device) -> str:
-    """What to do about a backend that does not run, or nothing if the reason says so itself."""
-    if state == FAILED and "could not be built" not in reason:
-        return "Do not use this backend on this machine, and report this output as a bug."
-    if state == FAILED and backend == "tc":
-        return f"Use the Triton release that your torch asks for; {compiler_remedy()}."
-    if state == FAILED:
-        return "Update the GPU driver. If that does not help, report this output as a bug."
-    if "install" in reason:
-        return ""
-    if device.type == "cuda" or torch.cuda.is_available():
+def _remedy(reason: Reason, device: torch.device) -> str:
+    """What to do about a backend that does not run."""
+    if reason.remedy:
+        return f"{reason.remedy[0].upper()}{reason.remedy[1:]}."
+    if device.type != "cpu" or torch.cuda.is_available():
         return "None needed: layers fall back to a backend that runs here."
     if torch.version.cuda or torch.version.hip:
         return "torch finds no GPU. If there is one, check its driver and CUDA_VISIBLE_DEVICES."
@@ -104,20 +102,7 @@ class Bench:
         self.float_microseconds = self._time(lambda: torch.nn.functional.linear(self.x, self.w, self.bias))
 
     def _time(self, call: Callable[[], object]) -> float:
-        """The best of three short runs by the wall clock, so that the cost of launching counts."""
-        count, times = 30 if self.device.type == "cuda" else 1, []
-        for _ in range(3):
-            self._wait()
-            start = time.perf_counter()
-            for _ in range(count):
-                call()
-            self._wait()
-            times.append(time.perf_counter() - start)
-        return min(times) / count * 1e6
-
-    def _wait(self) -> None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+        return call_times([call], self.device)[0] * 1e3
 
     def _format(self, backend: str, scheme: str) -> WeightFormat:
         n, k = self.w.shape
@@ -132,29 +117,25 @@ class Bench:
             fmt = self._format(backend, scheme)
         except UnfitShapeError as error:
             return Finding(backend, scheme, UNAVAILABLE, str(error), "Try another --shape.")
-        engine = next(engine for engine in ENGINES if engine.backend == backend and engine.accepts(fmt))
-        if reason := engine.obstacle(fmt, self.device):
-            return self._trouble(backend, scheme, UNAVAILABLE, reason)
-        if reason := dispatch.obstacle(engine, fmt, self.device):
-            return self._trouble(backend, scheme, FAILED, reason)
-
         weight = quantize(self.w * magnitude_mask(self.w) if fmt.sparse else self.w, fmt)
         if scheme == "fp8_static":
             weight = replace(weight, input_scale=static_scale(self.x.abs()))
-        runner = Runner("", fmt, backend)
-        expected = torch.addmm(self.bias.float(), self.x.float(), dequantize(weight).T)
-        if reason := failure(
-            lambda: (runner(self.x, weight, self.bias), expected), 0.04 if scheme in FP8_SCHEMES else 0.02
-        ):
-            return self._trouble(backend, scheme, FAILED, reason)
-        off = float((runner(self.x, weight, self.bias) - expected).norm() / expected.norm())
-        return Finding(
-            backend, scheme, OK, error=off, microseconds=self._time(lambda: runner(self.x, weight, self.bias))
-        )
+        call = Call(Quantize(len(self.x), fmt.in_features, self.dtype), self.device, bias=True)
+        run, route = plan_call(fmt, backend, call)
+        if route.backend != backend:
+            reason = next(iter(route.passed_over.values()))
+            state = FAILED if reason.kind in (Kind.BROKEN, Kind.WRONG) else UNAVAILABLE
+            return Finding(backend, scheme, state, reason.text, _remedy(reason, self.device))
 
-    def _trouble(self, backend: str, scheme: str, state: str, reason: str) -> Finding:
-        reason = reason.removesuffix("; see `w8a8 doctor`")
-        return Finding(backend, scheme, state, reason, remedy(backend, state, reason, self.device))
+        def layer() -> torch.Tensor:
+            return run(Feed(self.x), weight, self.bias, None, None)
+
+        expected = torch.addmm(self.bias.float(), self.x.float(), dequantize(weight).T)
+        off = float((layer() - expected).norm() / expected.norm())
+        if not off <= (0.04 if scheme in FP8_SCHEMES else 0.02):
+            text = f"the whole layer failed the numerical self-check (off by {off:.1%})"
+            return Finding(backend, scheme, FAILED, text, "Do not use this backend here, and report this as a bug.")
+        return Finding(backend, scheme, OK, error=off, microseconds=self._time(layer), kernels=route.kernels)
 
     def findings(self) -> Iterator[Finding]:
         """One for each case, as soon as it is known: if a driver crashes, the last line printed says where."""

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import logging
 import math
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -18,6 +16,7 @@ from dataclasses import asdict
 import torch
 
 from ..kernels.runtime.log import log
+from ..ops import select
 from .diagnosis import CASES, FAILED, OK, Bench, Finding, environment
 
 JSON_VERSION = 1
@@ -60,38 +59,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of text")
 
 
-class _Collector(logging.Handler):
-    """What the engines log while they are tried. An engine may pass by falling back from one kernel to another."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.warnings: list[str] = []
-        self.first_error: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno >= logging.WARNING:
-            self.warnings.append(record.getMessage().removeprefix("W8A8: "))
-        if record.exc_info and not self.first_error:
-            text = "".join(traceback.format_exception_only(record.exc_info[1]))
-            self.first_error = text.splitlines()[-_ERROR_LINES:]
-
-    @property
-    def saw_failure(self) -> bool:
-        return any("its kernel" in warning for warning in self.warnings)  # how `selfcheck.failure` begins
-
-
 @contextmanager
-def _collecting() -> Iterator[_Collector]:
-    collector, level, propagate = _Collector(), log.level, log.propagate
-    log.addHandler(collector)
-    log.setLevel(logging.DEBUG)
-    log.propagate = False
+def _quiet() -> Iterator[None]:
+    """Trying every backend makes many fall back, which the table says better than the log would."""
+    log.disabled = True
     try:
-        yield collector
+        yield
     finally:
-        log.removeHandler(collector)
-        log.setLevel(level)
-        log.propagate = propagate
+        log.disabled = False
 
 
 def _row(finding: Finding, float_microseconds: float) -> str:
@@ -100,10 +75,11 @@ def _row(finding: Finding, float_microseconds: float) -> str:
         return start.rstrip()
     return (
         f"{start}{finding.error:>6.2%}{finding.microseconds:>9.0f} us{float_microseconds / finding.microseconds:>8.2f}x"
+        f"  {', '.join(finding.kernels)}"
     )
 
 
-def _advice(findings: list[Finding], collector: _Collector) -> Iterator[str]:
+def _advice(findings: list[Finding], warnings: list[str], first_error: list[str]) -> Iterator[str]:
     causes: dict[tuple[str, str], dict[str, None]] = {}
     for finding in findings:
         if finding.state != OK:
@@ -112,9 +88,9 @@ def _advice(findings: list[Finding], collector: _Collector) -> Iterator[str]:
         yield f"{', '.join(backends)}: {reason}."
         if remedy:
             yield f"  Remedy: {remedy}"
-    yield from (f"Warning: {warning}" for warning in collector.warnings)
-    if collector.first_error:
-        yield from ("First error:", *(f"  {line}" for line in collector.first_error))
+    yield from (f"Warning: {warning}" for warning in warnings)
+    if first_error:
+        yield from ("First error:", *(f"  {line}" for line in first_error))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -131,24 +107,27 @@ def run(args: argparse.Namespace) -> int:
         say(f"{name:<16}{value}")
 
     findings = []
-    with _collecting() as collector:
+    with _quiet():
         bench = Bench(device, *shape)
         dtype = str(bench.dtype).removeprefix("torch.")
         say(
             "\nOne layer of {} tokens, {} outputs and {} inputs".format(*shape)
             + f" takes {bench.float_microseconds:.0f} us in {dtype}."
         )
-        say(f"{'backend':<9}{'scheme':<21}{'state':<12}{'error':>6}{'time':>12}{'speed':>9}")
+        say(f"{'backend':<9}{'scheme':<21}{'state':<12}{'error':>6}{'time':>12}{'speed':>9}  kernels")
         for finding in bench.findings():
             findings.append(finding)
             say(_row(finding, bench.float_microseconds))
+    # A layer may pass on one kernel because another has failed.
+    warnings = list(dict.fromkeys(f"not using {failure.kernel}: {failure.reason}" for failure in select.failures))
+    first_error = next((failure.error for failure in select.failures if failure.error), "").splitlines()[-_ERROR_LINES:]
     say()
-    for line in _advice(findings, collector):
+    for line in _advice(findings, warnings, first_error):
         say(line)
 
     working = {finding.backend for finding in findings if finding.state == OK}
     problems = [f"{backend} is required and does not run." for backend in args.require if backend not in working]
-    if collector.saw_failure or any(finding.state == FAILED for finding in findings):
+    if select.failures or any(finding.state == FAILED for finding in findings):
         problems.append("A kernel that should run here failed.")
     say(" ".join(problems) or "Everything that can run here passed its check.")
     if args.json:
@@ -157,8 +136,8 @@ def run(args: argparse.Namespace) -> int:
             "environment": facts,
             "layer": {"shape": list(shape), "dtype": dtype, "microseconds": bench.float_microseconds},
             "backends": [asdict(finding) for finding in findings],
-            "warnings": collector.warnings,
-            "first_error": "\n".join(collector.first_error),
+            "warnings": warnings,
+            "first_error": "\n".join(first_error),
             "problems": problems,
         }
         print(json.dumps(result, indent=2))

@@ -1,1 +1,1 @@
-"""Quantized layers in plain torch: formats, policy and dispatch. Nothing here knows of ComfyUI."""
+"""Quantized layers in plain torch: formats, converting, and running on the kernels. Nothing here knows of ComfyUI."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.quantize.prologue import ACTIVATIONS, NORMS, PLAIN, Prologue
-from .quantizer import quantizer_for
+from ..kernels.quantize.ref import act_quant_ref
+from ..kernels.quantize.table import QUANTIZE, Quantize
+from ..kernels.runtime.table import Launch
+from .select import select
 
 
 def as_rows(x: Tensor) -> Tensor:
@@ -48,7 +51,7 @@ class Feed:
     once, so layers that share a Feed share its quantization; `x` must not change while the Feed is in use.
     """
 
-    __slots__ = ("_forms", "features", "lead", "prologue", "tokens", "x")
+    __slots__ = ("_computed", "_forms", "device", "dtype", "features", "kind", "lead", "prologue", "tokens", "x")
 
     def __init__(
         self,
@@ -67,8 +70,12 @@ class Feed:
             x = as_rows(x)
             shape = x.shape
         self.x = x
+        self.device, self.dtype = device, dtype = x.device, x.dtype
         self.tokens, width = shape
-        self._forms: dict[object, tuple[Tensor, Tensor]] = {}
+        self._forms: dict[Launch, tuple[Tensor, Tensor]] = {}
+        self._computed: Feed | None = None
+        self.kind: tuple[Any, ...] = device, self.tokens, width, dtype
+        """All that a plan needs to know of it: the device, then the first fields of `Quantize`."""
         if act is None and norm is None and scale is None and shift is None and head is None:
             self.prologue, self.features = PLAIN, width
             return
@@ -85,39 +92,42 @@ class Feed:
         if shift is not None:
             shift = _item_rows("shift", shift, self.tokens, width)
         self.prologue = Prologue(act, norm, eps, scale, shift, offset, head)
-        self.features = width if head is None else width + head.shape[1]
+        head_width = 0 if head is None else head.shape[1]
+        self.features = width + head_width
+        self.kind += (
+            act,
+            norm,
+            None if scale is None else scale.dtype,
+            None if shift is None else shift.dtype,
+            head_width,
+        )
 
-    def _form(self, rotation: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        form = self._forms.get((rotation, dtype))
+    def form(self, quantizer: Launch) -> tuple[Tensor, Tensor]:
+        """The codes and scales that a quantizer, selected for this kind of Feed, makes of it."""
+        form = self._forms.get(quantizer)
         if form is None:
-            form = quantizer_for(self.x.device)(self.x, self.prologue, rotation, dtype, None)
-            self._forms[rotation, dtype] = form
+            form = self._forms[quantizer] = quantizer(self.x, self.prologue, None)
         return form
 
-    def cached(self, make: Callable[..., tuple[Tensor, Tensor]], *args: object) -> tuple[Tensor, Tensor]:
-        """`make(self, *args)`, computed once: for an engine that has a quantizer of its own."""
-        form = self._forms.get((make, args))
-        if form is None:
-            form = self._forms[make, args] = make(self, *args)
-        return form
+    def quantized(
+        self, rotation: int = 0, codes: torch.dtype = torch.int8, static_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Contiguous codes [M, K] and float32 scales [M], for a caller that has no plan."""
+        if not self.tokens:
+            return act_quant_ref(self.x, self.prologue, rotation, codes, static_scale)
+        problem = Quantize(*self.kind[1:])._replace(rotation=rotation, codes=codes, static=static_scale is not None)
+        quantizer = select(QUANTIZE, problem, self.device).launch
+        return self.form(quantizer) if static_scale is None else quantizer(self.x, self.prologue, static_scale)
 
     def dense(self) -> Tensor:
         """[M, K] in x's dtype."""
-        return self.rotated(0)
+        return self.x if self.prologue is PLAIN else self.computed().x
 
-    def rotated(self, rotation: int) -> Tensor:
-        """[M, K] in x's dtype, rotated in groups of `rotation`."""
-        return self.x if self.prologue is PLAIN and not rotation else self._form(rotation, self.x.dtype)[0]
-
-    def int8(self, rotation: int) -> tuple[Tensor, Tensor]:
-        """Contiguous int8 codes [M, K] and float32 scales [M]."""
-        return self._form(rotation, torch.int8)
-
-    def fp8(self, static_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Contiguous E4M3 codes [M, K] and float32 scales [M]: each token's own, or `static_scale` repeated."""
-        if static_scale is None:
-            return self._form(0, torch.float8_e4m3fn)
-        return quantizer_for(self.x.device)(self.x, self.prologue, 0, torch.float8_e4m3fn, static_scale)
+    def computed(self) -> Feed:
+        """The same input with nothing left to do."""
+        if self._computed is None:
+            self._computed = Feed(self.quantized(codes=self.dtype)[0])
+        return self._computed
 
 
 class Sink:
@@ -127,25 +137,54 @@ class Sink:
     strided views, and may be the same tensor. The result has y's dtype, or `out`'s.
     """
 
-    __slots__ = ("gate", "out", "residual")
+    __slots__ = ("gate", "kind", "out", "residual")
 
     def __init__(self, gate: Tensor | None = None, residual: Tensor | None = None, out: Tensor | None = None) -> None:
         self.gate = gate
         self.residual = residual
         self.out = out
+        self.kind = None if gate is None else gate.dtype, None if residual is None else residual.dtype
 
-    def gate_rows(self, tokens: int, width: int) -> Tensor | None:
+    def _gate_rows(self, tokens: int, width: int) -> Tensor | None:
         """The gate as [B, N]."""
         if self.gate is None:
             return None
         gate = _item_rows("gate", self.gate, tokens, width)
         return gate if gate.dim() == 2 else gate[None]
 
+    def operands(
+        self, tokens: int, width: int, dtype: torch.dtype
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """Gate, residual and output as the rows that an epilogue takes. The output is None if y has to be copied in."""
+        residual, target, out = self.residual, self.out, None
+        if residual is not None:
+            residual = _rows("residual", residual, tokens, width)
+        if target is not None and target.dtype is dtype and (target.is_contiguous() or _is_rows(target)):
+            out = residual if target is self.residual else _rows("output", target, tokens, width)
+        return self._gate_rows(tokens, width), residual, out
+
+    def deliver(self, y: Tensor) -> Tensor:
+        return y if self.out is None else self.out.copy_(y.view(self.out.shape))
+
     def finish(self, y: Tensor) -> Tensor:
         """Do the work unfused on y [M, N], which is overwritten. Returns `out` if there is one, else y."""
-        gate = self.gate_rows(*y.shape)
+        gate = self._gate_rows(*y.shape)
         if gate is not None and y.numel():
             y.unflatten(0, (gate.shape[0], -1)).mul_(gate[:, None])
         if self.residual is not None:
             y.view(self.residual.shape).add_(self.residual)
-        return y if self.out is None else self.out.copy_(y.view(self.out.shape))
+        return self.deliver(y)
+
+
+def _rows(name: str, x: Tensor, tokens: int, width: int) -> Tensor:
+    rows = as_rows(x)
+    if rows.shape != (tokens, width):
+        raise ValueError(f"The {name} has {tuple(rows.shape)} values, where the layer gives {(tokens, width)}.")
+    return rows
+
+
+def _is_rows(x: Tensor) -> bool:
+    """Whether `as_rows` gives a view, so that writing to it writes to `x`."""
+    if x.stride(-1) != 1 or x.dim() > 3:
+        return False
+    return x.dim() < 3 or 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)

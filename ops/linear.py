@@ -123,6 +123,7 @@ class QuantLinear(nn.Linear):
                     "Quantize the model with the options that it was saved with."
                 )
         super()._load_from_state_dict(state_dict, prefix, *args)
+        self.runner.forget()
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.runner.format.scheme}, backend={self.runner.backend}"

@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..kernels.quantize.rotation import rotate
+from ..kernels.runtime.device import is_capturing
+from ..kernels.runtime.memory import unrecorded
 
 
 @dataclass(frozen=True)
@@ -71,15 +76,22 @@ TENSOR_FIELDS = tuple(field.name for field in fields(QuantWeight) if field.name 
 class LowRank:
     """A side branch `(x down^T) up^T` on the layer's own input, unrotated: down is [r, K], up is [N, r].
 
-    For other factors make another LowRank: this one may hold a copy of the old ones.
+    It is never changed, so the same object means the same factors, and what kernels need of them is made once.
     """
 
-    __slots__ = ("_aligned", "down", "up")
+    __slots__ = ("__weakref__", "_prepared", "down", "shape", "up")
 
     def __init__(self, down: Tensor, up: Tensor) -> None:
         self.down = down
         self.up = up
-        self._aligned: LowRank | None = None
+        self.shape = *up.shape, *down.shape
+        self._prepared: dict[object, Any] = {}
+
+    def __getstate__(self) -> tuple[None, dict[str, Tensor]]:
+        return None, {"down": self.down, "up": self.up}
+
+    def __setstate__(self, state: tuple[None, dict[str, Tensor]]) -> None:
+        LowRank.__init__(self, state[1]["down"], state[1]["up"])
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.nn.functional.linear(torch.nn.functional.linear(x, self.down.to(x)), self.up.to(x))
@@ -88,16 +100,32 @@ class LowRank:
         """The sum of two branches as one, in this one's dtype."""
         return LowRank(torch.cat([self.down, other.down.to(self.down)]), torch.cat([self.up, other.up.to(self.up)], 1))
 
-    def aligned(self, like: Tensor) -> LowRank:
-        """The branch as kernels read it: contiguous, in `like`'s dtype and on its device, the rank a multiple of 16.
+    def aligned(self, dtype: torch.dtype, device: torch.device) -> LowRank:
+        """The branch as kernels read it: contiguous, the rank a multiple of 16. Factors that are so are not copied."""
+        branch = self._prepared.get((dtype, device))
+        if branch is None:
+            self._prepared.clear()  # one copy is enough
+            branch = self._prepare((dtype, device), partial(self._align, dtype, device), device)
+        return branch
 
-        Factors that already are so are not copied. A copy is kept for the next call.
-        """
-        kept = self._aligned
-        if kept is not None and kept.up.dtype == like.dtype and kept.up.device == like.device:
-            return kept
-        down, up = self.down.to(like).contiguous(), self.up.to(like).contiguous()
+    def rotated_down(self, rotation: int) -> Tensor:
+        """`down` for an input that has been rotated."""
+        down = self._prepared.get(rotation) if rotation else self.down
+        return self._prepare(rotation, partial(self._rotate, rotation), self.down.device) if down is None else down
+
+    def _prepare(self, key: object, make: Callable[[], Any], device: torch.device) -> Any:
+        # A graph computes nothing until it is replayed, and factors that are being trained change in place.
+        if is_capturing(device) or self.down.requires_grad:
+            return make()
+        with unrecorded():
+            made = self._prepared[key] = make()
+        return made
+
+    def _align(self, dtype: torch.dtype, device: torch.device) -> LowRank:
+        down, up = (factor.detach().to(device, dtype).contiguous() for factor in (self.down, self.up))
         if missing := -down.shape[0] % 16:
             down, up = torch.nn.functional.pad(down, (0, 0, 0, missing)), torch.nn.functional.pad(up, (0, missing))
-        self._aligned = LowRank(down, up)
-        return self._aligned
+        return LowRank(down, up)
+
+    def _rotate(self, rotation: int) -> Tensor:
+        return rotate(self.down, rotation).to(self.down.dtype)

@@ -33,3 +33,23 @@ def pytest_runtest_setup(item):
 def kernel_device():
     """Where kernels run: "cuda", or "cpu" under Triton's interpreter."""
     return "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture
+def kernel(request, monkeypatch):
+    """The row of a kernel table that `support.kernels.on` names."""
+    from support import kernels
+
+    return kernels.row(request.param, monkeypatch)
+
+
+@pytest.fixture
+def tc_device(monkeypatch):
+    """A device on which the `tc` backend runs: the GPU, or the CPU with our Triton kernels in the interpreter."""
+    from support import kernels
+
+    if not HAS_GPU:
+        kernels.pretend(monkeypatch, kernels.CARDS["gfx1201"])
+        monkeypatch.setenv("W8A8_AUTOTUNE", "0")
+        monkeypatch.setattr("comfyui_w8a8.ops.select._self_check", lambda *_: None)  # slow there; the test checks
+    return kernels.DEVICE

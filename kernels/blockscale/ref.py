@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..gemm.epilogue import Epilogue, gemm_dense_ref
+from ..gemm.epilogue import Epilogue
+from ..gemm.ref import gemm_dense_ref
 from ..quantize.prologue import PLAIN, SCALE_FLOOR, Prologue
 from ..quantize.ref import prologue_ref
 from ..runtime.memory import CHUNK_ELEMENTS

@@ -1,8 +1,8 @@
-"""Triton functions that our tiled GEMMs share: the order of tiles, and the epilogue."""
+"""Triton functions that our tiled GEMMs share: their tiles, the order of those, and the epilogue."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,6 +11,21 @@ from torch import Tensor
 from .epilogue import Epilogue
 
 BAND = tl.constexpr(8)
+
+
+class TritonTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+    def constants(self, k: int) -> dict[str, int]:
+        sizes = {"BLOCK_M": self.rows, "BLOCK_N": self.columns, "BLOCK_K": self.depth, "EVEN_K": k % self.depth == 0}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+    def grid(self, m: int, n: int) -> tuple[int]:
+        return (-(-m // self.rows) * -(-n // self.columns),)
 
 
 @triton.jit

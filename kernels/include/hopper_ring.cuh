@@ -1,22 +1,7 @@
-// What the dense and the block-scaled Hopper GEMMs share: their parameters, their order of tiles, and the ring of
+// What the dense and the block-scaled Hopper GEMMs share: their order of tiles, and the ring of
 // stages that TMA fills. The stages lie at the start of shared memory and their barriers at its end.
 //
 // Macros: WIDTH, STAGES, RANK_STEPS, SHARED_BYTES.
-
-struct Params {
-    TensorMap a, b, t, up;
-    const float* a_scale;
-    const float* b_scale;
-    const u16* bias;
-    const u16* gate;
-    const u16* residual;
-    u16* out;
-    i64 gate_stride, residual_stride, out_stride;
-    int m, n, k, rank;
-    int b_scale_stride;  // 0 for one scale a tensor
-    int tokens_per_gate;
-    int band;  // row tiles that are walked together, so that a wave's operands stay in L2
-};
 
 constexpr int ROWS = 128, DEPTH = 128;  // a stage holds DEPTH bytes of each row
 constexpr int A_BYTES = ROWS * DEPTH, STAGE_BYTES = A_BYTES + WIDTH * DEPTH;
@@ -83,7 +68,7 @@ DEVICE void add_low_rank(u32 (&sums)[WIDTH / 2], u32 t, u32 up) {
     pin_registers(sums);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < RANK_STEPS; ++step) mma_float(sums, matrix_descriptor(t) + 2 * step, matrix_descriptor(up) + 2 * step, true);
+    for (int step = 0; step < RANK_STEPS; ++step) wgmma_half(sums, matrix_descriptor(t) + 2 * step, matrix_descriptor(up) + 2 * step, true);
     wgmma_commit();
     wgmma_wait<0>();
     pin_registers(sums);

@@ -11,44 +11,104 @@ typedef unsigned long long u64;
 
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
-// ---- 16-bit floats, two to a register, the first in the low half ----
+// Turing's instructions. They also run on later cards, where the tests check them.
+#ifndef TURING
+#define TURING (__CUDA_ARCH__ < 800)
+#endif
+
+// ---- Floats. Those of 16 bits come two to a register, the first in the low half ----
 
 struct bf16 {
+    typedef u16 Bits;
     static constexpr int BYTES = 2;
+    static constexpr u32 ONES = 0x3f803f80u;
+    DEVICE float2 unpack(u32 pair) { return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)); }
+#if TURING
+    DEVICE u32 nearest(float x) { return x != x ? 0x7fff0000u : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1); }
+    DEVICE u32 pack(float first, float second) { return __byte_perm(nearest(first), nearest(second), 0x7632); }
+    DEVICE u32 fma2(u32 a, u32 b, u32 c) {
+        const float2 x = unpack(a), y = unpack(b), z = unpack(c);
+        return pack(fmaf(x.x, y.x, z.x), fmaf(x.y, y.y, z.y));
+    }
+#else
     DEVICE u32 pack(float first, float second) {
         u32 pair;
         asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
         return pair;
     }
-    DEVICE float2 unpack(u32 pair) { return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)); }
     DEVICE u32 fma2(u32 a, u32 b, u32 c) {
         asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
         return a;
     }
-    static constexpr u32 ONES = 0x3f803f80u;
+#endif
 };
 
 struct f16 {
+    typedef u16 Bits;
     static constexpr int BYTES = 2;
-    DEVICE u32 pack(float first, float second) {
-        u32 pair;
-        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
-        return pair;
-    }
+    static constexpr u32 ONES = 0x3c003c00u;
     DEVICE float2 unpack(u32 pair) {
         float2 both;
         asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
             : "=f"(both.x), "=f"(both.y) : "r"(pair));
         return both;
     }
+    DEVICE u32 pack(float first, float second) {
+        u32 pair;
+#if TURING
+        asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }" : "=r"(pair) : "f"(first), "f"(second));
+#else
+        asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+#endif
+        return pair;
+    }
     DEVICE u32 fma2(u32 a, u32 b, u32 c) {
         asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
         return a;
     }
-    static constexpr u32 ONES = 0x3c003c00u;
 };
 
-struct f32 { static constexpr int BYTES = 4; };
+struct f32 {
+    typedef float Bits;
+    static constexpr int BYTES = 4;
+};
+
+// Eight neighbouring floats of type T, as they lie in memory.
+template <class T> struct Octet {
+    uint4 part[T::BYTES / 2];
+
+    DEVICE Octet at(const typename T::Bits* from) { return *(const Octet*)from; }
+    DEVICE Octet of(const float (&v)[8]) {
+        Octet result;
+        u32* const words = (u32*)result.part;
+#pragma unroll
+        for (int i = 0; i < 2 * T::BYTES; ++i) {
+            if constexpr (T::BYTES == 2) words[i] = T::pack(v[2 * i], v[2 * i + 1]);
+            else words[i] = __float_as_uint(v[i]);
+        }
+        return result;
+    }
+    __device__ void store(typename T::Bits* to) const { *(Octet*)to = *this; }
+    __device__ void widen(float (&v)[8]) const {
+        const u32* const words = (const u32*)part;
+#pragma unroll
+        for (int i = 0; i < 2 * T::BYTES; ++i) {
+            if constexpr (T::BYTES == 2) {
+                const float2 both = T::unpack(words[i]);
+                v[2 * i] = both.x, v[2 * i + 1] = both.y;
+            } else {
+                v[i] = __uint_as_float(words[i]);
+            }
+        }
+    }
+};
+
+// The sum over each run of RUN_OF lanes, in all of them.
+template <int RUN_OF = 32> DEVICE float sum_lanes(float v) {
+#pragma unroll
+    for (int distance = RUN_OF / 2; distance; distance /= 2) v += __shfl_xor_sync(0xffffffff, v, distance);
+    return v;
+}
 
 // ---- Shared memory ----
 
@@ -64,8 +124,29 @@ DEVICE void store_shared(u32 address, uint4 v) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
-// Waits until this thread's cp.async copies have landed.
-DEVICE void copy_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// Starts copying 16 bytes to shared memory if `wanted`: zeros unless `inside`. Turing has only the waiting kind.
+DEVICE void copy_async(u32 to, const void* from, bool wanted, bool inside = true) {
+#if TURING
+    if (wanted) store_shared(to, inside ? *(const uint4*)from : uint4{});
+#else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3; }"
+                 ::"r"(to), "l"(from), "r"((u32)wanted), "r"(inside ? 16 : 0) : "memory");
+#endif
+}
+
+// Ends a group of this thread's copies. An empty group counts too.
+DEVICE void commit_copies() {
+#if !TURING
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until all but the last PENDING groups of this thread's copies have landed.
+template <int PENDING> DEVICE void await_copies() {
+#if !TURING
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
 
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
 DEVICE void named_barrier(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
@@ -153,35 +234,6 @@ DEVICE void tma_multicast(u32 to, const TensorMap& map, u32 barrier, int x, int 
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4}], [%2], %5;"
                  ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y), "h"(blocks) : "memory");
-}
-
-// ---- Warpgroup MMA ----
-
-// A K-major tile whose rows are SWIZZLE bytes long, as TMA writes it. Adding n to it moves 16 n bytes on.
-template <int SWIZZLE = 128>
-DEVICE u64 matrix_descriptor(u32 address) {
-    constexpr u64 MODE = SWIZZLE == 128 ? 1 : SWIZZLE == 64 ? 2 : 3;
-    constexpr u64 EIGHT_ROWS = 8 * SWIZZLE / 16;
-    return (u64)((address & 0x3ffff) >> 4) | 1ull << 16 | EIGHT_ROWS << 32 | MODE << 62;
-}
-
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
-
-// Stops the compiler from moving uses of the accumulators across a fence or a wait.
-template <int COUNT> DEVICE void pin_registers(u32 (&values)[COUNT]) {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(values[i])::"memory");
-}
-
-template <int COUNT> DEVICE void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void yield_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-
-// Four 8x8 matrices of 16-bit values in accumulator order; lane l gives the address of row l % 8 of matrix l / 8.
-DEVICE void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(address), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
 #endif

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from functools import cache
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.triton_launch import Launcher
+from ..runtime.device import Card
+from ..runtime.table import Launch
+from ..runtime.triton_launch import launcher
+from .table import QkRope
 
 
 @triton.jit
@@ -83,34 +85,52 @@ def _qk_rope_kernel(
     _one_token(q_row, q_weight_ptr, q_eps, table_ptr, Q_HEADS, D, ACROSS_HEADS, ROWS, COLUMNS)
 
 
-def constants(q_heads: int, k_heads: int, head_dim: int, across_heads: bool) -> dict[str, int]:
-    rows, columns = triton.next_power_of_2(max(q_heads, k_heads)), triton.next_power_of_2(head_dim)
-    sizes = {"Q_HEADS": q_heads, "K_HEADS": k_heads, "D": head_dim, "ROWS": rows, "COLUMNS": columns}
-    return sizes | {"ACROSS_HEADS": across_heads, "num_warps": min(max(rows * columns // 1024, 1), 8)}
+def configs(problem: QkRope, card: Card) -> list[tuple[int, int]]:
+    """The rows and columns of the tile that holds a token."""
+    return [(triton.next_power_of_2(max(problem.q_heads, problem.k_heads)), triton.next_power_of_2(problem.head_dim))]
 
 
-@cache
-def _launcher(q_heads: int, k_heads: int, head_dim: int, across_heads: bool) -> Launcher:
-    return Launcher(_qk_rope_kernel, **constants(q_heads, k_heads, head_dim, across_heads))
-
-
-def qk_rope(
-    q: Tensor,
-    q_weight: Tensor,
-    q_eps: float,
-    k: Tensor | None,
-    k_weight: Tensor | None,
-    k_eps: float,
-    rotations: Tensor | None,
-) -> None:
-    """As `ops.qk_rope.qk_rope_ref`, for q and k whose heads are adjacent, and contiguous weights and matrices."""
-    batch, tokens, heads, head_dim = q.shape
-    k_strides = (0, 0) if k is None else k.stride()[:2]
-    table_strides = (0, 0) if rotations is None else (rotations.stride(0) * (len(rotations) > 1), rotations.stride(1))
-    _launcher(heads, 0 if k is None else k.shape[2], head_dim, q_weight.numel() != head_dim)(
-        q.device,
-        (batch * tokens * (1 if k is None else 2),),
-        *(q, q_weight, q_eps, *q.stride()[:2]),
-        *(k, k_weight, k_eps, *k_strides),
-        *(rotations, *table_strides, tokens),
+def build(tile: tuple[int, int], problem: QkRope, device: torch.device) -> Launch:
+    start = launcher(
+        _qk_rope_kernel,
+        Q_HEADS=problem.q_heads,
+        K_HEADS=problem.k_heads,
+        D=problem.head_dim,
+        ACROSS_HEADS=problem.across_heads,
+        ROWS=tile[0],
+        COLUMNS=tile[1],
+        num_warps=min(max(tile[0] * tile[1] // 1024, 1), 8),
     )
+    grid = (problem.batch * problem.tokens * (2 if problem.k_heads else 1),)
+
+    def launch(
+        q: Tensor,
+        q_weight: Tensor,
+        q_eps: float,
+        k: Tensor | None,
+        k_weight: Tensor | None,
+        k_eps: float,
+        rotations: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        k_strides = (0, 0) if k is None else k.stride()[:2]
+        table_strides = (
+            (0, 0) if rotations is None else (rotations.stride(0) * (len(rotations) > 1), rotations.stride(1))
+        )
+        start(
+            device,
+            grid,
+            q,
+            q_weight,
+            q_eps,
+            *q.stride()[:2],
+            k,
+            k_weight,
+            k_eps,
+            *k_strides,
+            rotations,
+            *table_strides,
+            problem.tokens,
+        )
+        return q, k
+
+    return launch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -69,6 +70,11 @@ class Prologue(NamedTuple):
 
 
 PLAIN = Prologue()
+
+
+def headroom(rotation: int, dtype: torch.dtype) -> int:
+    """What a rotated input that stays in float is divided by. A rotation can grow a value by this much."""
+    return math.isqrt(rotation) if rotation and dtype is torch.float16 else 1
 
 
 def per_token(values: Tensor, tokens: int, rows: slice) -> Tensor:

@@ -3,40 +3,15 @@
 //
 // Macros: IN and MOD (types of x and of scale and shift), K (features out), HEAD (how many of them come from `head`),
 // WARPS (for a token), SPANS, TOKENS (in a block; 1 unless WARPS is), ACT and NORM (codes of prologue.py), GATED,
-// SCALE, SHIFT, ROTATION, STATIC_SCALE, and CODES (0: IN, unscaled; 1: INT8; 2: E4M3).
-
-struct Params {
-    const u8 *x, *head, *scale, *shift;
-    const float* static_scale;
-    u8* codes;
-    float* scales;
-    i64 x_stride, head_stride, scale_stride, shift_stride;  // in elements
-    int tokens, tokens_per_scale, tokens_per_shift;
-    float eps, offset;
-};
+// SCALE, SHIFT, ROTATION, STATIC_SCALE, CODES (0: IN, divided by HEADROOM; 1: INT8; 2: E4M3), and EXACT (for
+// weights: no step is approximate).
 
 constexpr int OWN = K - HEAD;
+// Rotating by shuffles is exact, and slower than by TF32 products, which Turing lacks.
+constexpr bool SHUFFLES = TURING || EXACT || IN::BYTES == 4;
 // The MMA cuts its inputs to 10 bits of mantissa, which loses 0.035% on average at each step; 16-bit input that
 // nothing was done to passes the first step whole. The loss is made up in the scale.
-constexpr float GAIN = !ROTATION ? 1.f : ACT || NORM || SCALE || SHIFT ? 1.0007f : 1.00035f;
-
-template <class T> DEVICE void widen(uint4 raw, float (&v)[8]) {
-    const u32 pairs[4] = {raw.x, raw.y, raw.z, raw.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const float2 both = T::unpack(pairs[i]);
-        v[2 * i] = both.x, v[2 * i + 1] = both.y;
-    }
-}
-
-template <class T> DEVICE void load8(const u8* base, i64 index, float (&v)[8]) {
-    if constexpr (T::BYTES == 2) {
-        widen<T>(*(const uint4*)(base + 2 * index), v);
-    } else {
-        *(float4*)v = *(const float4*)(base + 4 * index);
-        *(float4*)(v + 4) = *(const float4*)(base + 4 * index + 16);
-    }
-}
+constexpr float GAIN = !ROTATION || SHUFFLES ? 1.f : ACT || NORM || SCALE || SHIFT ? 1.0007f : 1.00035f;
 
 // Relative error 2^-11, near zero too: under half a step of either 16-bit type.
 DEVICE float fast_tanh(float x) {
@@ -63,22 +38,30 @@ DEVICE float activate(float x, float second) {
     return x;
 }
 
-// Unlike fmaxf it keeps a NaN, which then reaches the token's scale and its output.
+// Of values that are not negative. Unlike fmaxf it keeps a NaN, which then reaches the token's scale and its output.
 DEVICE float max_nan(float a, float b) {
+#if TURING
+    return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));  // such floats order as their bits do
+#else
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
+#endif
+}
+
+DEVICE float max_lanes(float v) {
+#if TURING
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) v = max_nan(v, __shfl_xor_sync(0xffffffff, v, distance));
+    return v;
+#else
+    return __uint_as_float(__reduce_max_sync(0xffffffff, __float_as_uint(v)));
+#endif
 }
 
 // The block's sum, or its maximum of values that are not negative. Each SLOT serves one call.
 template <bool MAX, int SLOT> DEVICE float reduce(float value) {
     __shared__ float partial[WARPS];
-    auto across_warp = [](float v) {
-        // Such floats order as their bits do, with NaN on top.
-        if (MAX) return __uint_as_float(__reduce_max_sync(0xffffffff, __float_as_uint(v)));
-#pragma unroll
-        for (int distance = 16; distance; distance /= 2) v += __shfl_xor_sync(0xffffffff, v, distance);
-        return v;
-    };
+    auto across_warp = [](float v) { return MAX ? max_lanes(v) : sum_lanes(v); };
     value = across_warp(value);
     if (WARPS == 1) return value;
     if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = value;
@@ -116,6 +99,29 @@ template <bool BOTH> struct Mixer {
     }
 };
 
+// The same for a warp whose lanes hold a span in order. The 4x4 matrix gives each value half the sum of its four,
+// less the one opposite it.
+DEVICE void rotate_by_shuffles(float (&v)[8]) {
+    auto across = [](float value, int lanes) { return __shfl_xor_sync(0xffffffff, value, lanes); };
+#pragma unroll
+    for (int i = 0; i < 8; i += 4) {
+        const float a = v[i], b = v[i + 1], c = v[i + 2], d = v[i + 3], half = 0.5f * ((a + d) + (b + c));
+        v[i] = half - d, v[i + 1] = half - c, v[i + 2] = half - b, v[i + 3] = half - a;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {  // the second digit is a bit of the register and a bit of the lane
+        const float c = across(v[i], 1), d = across(v[i + 4], 1), half = 0.5f * ((v[i] + d) + (v[i + 4] + c));
+        v[i] = half - d, v[i + 4] = half - c;
+    }
+#pragma unroll
+    for (int low = 2; low * 32 <= ROTATION; low *= 4)
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const float opposite = across(v[i], 3 * low), pair = v[i] + opposite;
+            v[i] = 0.5f * (pair + across(pair, low)) - opposite;
+        }
+}
+
 DEVICE u32 four_codes(const float* v, float inverse) {
 #if CODES == 2
     u32 codes;
@@ -132,28 +138,27 @@ DEVICE u32 four_codes(const float* v, float inverse) {
 #define EACH_SPAN _Pragma("unroll") for (int s = 0, column = first; s < SPANS; ++s, column += 256 * WARPS)
 #define EACH_VALUE _Pragma("unroll") for (int i = 0; i < 8; ++i)
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_act_quant(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_quantize(const __grid_constant__ Params p) {
     const int token = blockIdx.x * TOKENS + (TOKENS > 1 ? threadIdx.x / 32 : 0), lane = threadIdx.x % 32;
     // Lanes are shuffled within a span so that the digits fall where Mixer wants them.
-    const int first = threadIdx.x / 32 % WARPS * 256 + lane / 8 * 64 + lane % 4 * 16 + lane / 4 % 2 * 8;
+    const int first = threadIdx.x / 32 % WARPS * 256 + (SHUFFLES ? 8 * lane : lane / 8 * 64 + lane % 4 * 16 + lane / 4 % 2 * 8);
     auto inside = [](int s, int column) { return (s + 1) * 256 * WARPS <= K || column < K; };
     grid_dependency_release();
     grid_dependency_wait();
     if (TOKENS > 1 && token >= p.tokens) return;
 
-    uint4 raw[SPANS], second[SPANS];
+    Octet<IN> raw[SPANS] = {}, second[SPANS] = {};
     EACH_SPAN {
-        raw[s] = second[s] = make_uint4(0, 0, 0, 0);
         const bool own = !HEAD || column >= HEAD;
-        const u8* from = own ? p.x + 2 * (token * p.x_stride + column - HEAD) : p.head + 2 * (token * p.head_stride + column);
-        if (inside(s, column)) raw[s] = *(const uint4*)from;
-        if (GATED && own && inside(s, column)) second[s] = *(const uint4*)(from + 2 * OWN);
+        const IN::Bits* from = own ? p.x + (token * p.x_stride + column - HEAD) : p.head + (token * p.head_stride + column);
+        if (inside(s, column)) raw[s] = Octet<IN>::at(from);
+        if (GATED && own && inside(s, column)) second[s] = Octet<IN>::at(from + OWN);
     }
     float v[SPANS][8];
     EACH_SPAN {
         float other[8];
-        widen<IN>(raw[s], v[s]);
-        widen<IN>(second[s], other);
+        raw[s].widen(v[s]);
+        second[s].widen(other);
         if (ACT && (!HEAD || column >= HEAD)) EACH_VALUE v[s][i] = activate(v[s][i], other[i]);
     }
 
@@ -174,12 +179,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_act_quant
         const i64 shift_row = SHIFT ? token / p.tokens_per_shift * p.shift_stride : 0;
         EACH_SPAN if (inside(s, column)) {
             float scale[8], shift[8];
-            if (SCALE) load8<MOD>(p.scale, scale_row + column, scale);
-            if (SHIFT) load8<MOD>(p.shift, shift_row + column, shift);
+            if (SCALE) Octet<MOD>::at(p.scale + scale_row + column).widen(scale);
+            if (SHIFT) Octet<MOD>::at(p.shift + shift_row + column).widen(shift);
             EACH_VALUE v[s][i] = fmaf(v[s][i], SCALE ? scale[i] + p.offset : 1.f, SHIFT ? shift[i] : 0.f);
         }
     }
-    if (ROTATION) {
+    if constexpr (ROTATION && SHUFFLES) {
+        EACH_SPAN rotate_by_shuffles(v[s]);
+    } else if constexpr (ROTATION != 0) {
         const Mixer<(ROTATION >= 64)> inner;
         const Mixer<(ROTATION >= 256)> outer;
         EACH_SPAN {
@@ -188,12 +195,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_act_quant
         }
     }
 
-    u8* const row = p.codes + (i64)token * K * (CODES ? 1 : 2);
-    if (!CODES || STATIC_SCALE) EACH_SPAN EACH_VALUE v[s][i] *= GAIN;
+    u8* const row = p.codes + (i64)token * K * (CODES ? 1 : IN::BYTES);
+    if (!CODES || STATIC_SCALE) EACH_SPAN EACH_VALUE v[s][i] *= GAIN / HEADROOM;
     if (!CODES) {
-        EACH_SPAN if (inside(s, column))
-            *(uint4*)(row + 2 * column) = make_uint4(IN::pack(v[s][0], v[s][1]), IN::pack(v[s][2], v[s][3]),
-                                                     IN::pack(v[s][4], v[s][5]), IN::pack(v[s][6], v[s][7]));
+        EACH_SPAN if (inside(s, column)) Octet<IN>::of(v[s]).store((IN::Bits*)row + column);
         return;
     }
     float scale;
@@ -202,9 +207,12 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS * TOKENS) w8a8_act_quant
     } else {
         float largest = 0.f;
         EACH_SPAN EACH_VALUE largest = max_nan(largest, fabsf(v[s][i]));
-        scale = max_nan(reduce<true, 2>(largest) * (CODES == 2 ? 1.f / 448 : 1.f / 127), 1e-30f);
+        constexpr float LIMIT = CODES == 2 ? 448 : 127;
+        largest = reduce<true, 2>(largest);
+        scale = max_nan(EXACT ? largest / LIMIT : largest * (1 / LIMIT), 1e-30f);
     }
     if (threadIdx.x % (32 * WARPS) == 0) p.scales[token] = STATIC_SCALE ? scale : scale * GAIN;
-    const float inverse = __fdividef(1.f, scale);
+    if (EXACT) EACH_SPAN EACH_VALUE v[s][i] /= scale;
+    const float inverse = EXACT ? 1.f : __fdividef(1.f, scale);
     EACH_SPAN if (inside(s, column)) *(uint2*)(row + column) = make_uint2(four_codes(v[s], inverse), four_codes(v[s] + 4, inverse));
 }

@@ -1,29 +1,37 @@
-"""The per-token quantizer for NVIDIA cards from Ampere on: `quantize_cuda.cu`. It needs no Triton."""
+"""The per-token quantizer for NVIDIA cards: `quantize_cuda.cu`."""
 
 from __future__ import annotations
-
-import struct
-from functools import cache
 
 import torch
 from torch import Tensor
 
-from ..gemm.epilogue import HALF_NAMES
-from ..runtime import nvrtc
-from ..runtime.device import card
-from ..runtime.driver import Kernel
-from ..runtime.memory import empty
-from .prologue import ACTIVATIONS, NORMS, Prologue
+from ..runtime import driver, nvrtc
+from ..runtime.device import Card
+from ..runtime.memory import allocator, realigned
+from ..runtime.nvrtc import FLOAT_NAMES
+from ..runtime.params import Params
+from ..runtime.table import Launch
+from .prologue import ACTIVATIONS, NORMS, PLAIN, Prologue, headroom
 from .rotation import GROUPS
+from .table import Quantize
 
 MAX_FEATURES = 32768  # what one block's registers hold
-_PARAMS = struct.Struct("<7Q4q3i2f4x")
+PARAMS = Params(
+    ("const IN::Bits*", "x head"),
+    ("const MOD::Bits*", "scale shift"),
+    ("const float*", "static_scale"),
+    ("u8*", "codes"),
+    ("float*", "scales"),
+    ("i64", "x_stride head_stride scale_stride shift_stride"),
+    ("int", "tokens tokens_per_scale tokens_per_shift"),
+    ("float", "eps offset"),
+)
 _CODES = {torch.int8: 1, torch.float8_e4m3fn: 2}
-_ROTATIONS = (0, *GROUPS)
-_ABSENT = (0, 0, 1, None)
+_ABSENT = (0, 0, 1)
+Shape = tuple[int, int, int]
 
 
-def block_shape(k: int, norm: str | None) -> tuple[int, int, int]:
+def block_shape(k: int, norm: str | None) -> Shape:
     """Warps for a token, spans of 256 features for a warp, and tokens in a block."""
     spans = -(-k // 256)
     if spans <= 5:  # blocks this small would finish faster than the GPU can start them
@@ -33,93 +41,77 @@ def block_shape(k: int, norm: str | None) -> tuple[int, int, int]:
     return warps, -(-spans // warps), 1
 
 
-def source(
-    dtype: torch.dtype,
-    k: int,
-    rotation: int,
-    codes: torch.dtype,
-    static: bool = False,
-    act: str | None = None,
-    norm: str | None = None,
-    scale: torch.dtype | None = None,
-    shift: torch.dtype | None = None,
-    head: int = 0,
-) -> str:
-    warps, spans, tokens = block_shape(k, norm)
-    defines = {
-        "IN": HALF_NAMES[dtype],
-        "MOD": HALF_NAMES.get(scale or shift or dtype, "f32"),
-        "K": k,
-        "HEAD": head,
-        "WARPS": warps,
-        "SPANS": spans,
-        "TOKENS": tokens,
-        "ACT": ACTIVATIONS[act].code if act else 0,
-        "GATED": act is not None and ACTIVATIONS[act].gated,
-        "NORM": NORMS[norm],
-        "SCALE": scale is not None,
-        "SHIFT": shift is not None,
-        "ROTATION": rotation,
-        "STATIC_SCALE": static,
-        "CODES": _CODES.get(codes, 0),
-    }
-    return nvrtc.source("quantize/quantize_cuda.cu", defines=defines)
-
-
-@cache
-def _kernel(
-    device: torch.device,
-    dtype: torch.dtype,
-    width: int,
-    rotation: int,
-    codes: torch.dtype,
-    static: bool,
-    act: str | None = None,
-    norm: str | None = None,
-    scale: torch.dtype | None = None,
-    shift: torch.dtype | None = None,
-    head: int = 0,
-) -> tuple[Kernel, int, int] | None:
-    """The kernel for an input of this `width`, the features that it writes, and the tokens in a block."""
-    k = Prologue(act).features(width) + head
-    rounds = card(device).sm >= 89 if codes == torch.float8_e4m3fn else codes in (torch.int8, dtype) and not static
-    shaped = not (k | head) & 7 and 0 < k <= MAX_FEATURES and rotation in _ROTATIONS
-    if not (rounds and shaped and dtype in HALF_NAMES and (scale is None or shift is None or scale == shift)):
-        return None
-    warps, _, tokens = block_shape(k, norm)
-    text = source(dtype, k, rotation, codes, static, act, norm, scale, shift, head)
-    return Kernel(text, "w8a8_act_quant", device, 32 * warps * tokens, overlap=True), k, tokens
-
-
-def act_quant_cuda(
-    x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None
-) -> tuple[Tensor, Tensor] | None:
-    """As `act_quant_ref`, or None unless the input has 16 bits, its rows start on 16 bytes and one fits a block."""
-    act, norm, eps, scale, shift, offset, head = prologue
-    (m, width), device, x_at, x_stride = x.shape, x.device, x.data_ptr(), x.stride(0)
-    scale_at, scale_stride, scale_rows, scale_dtype = _ABSENT if scale is None else _describe(scale)
-    shift_at, shift_stride, shift_rows, shift_dtype = _ABSENT if shift is None else _describe(shift)
-    head_at, head_stride, head_width = (0, 0, 0) if head is None else (head.data_ptr(), head.stride(0), head.size(1))
-    if (x_at | scale_at | shift_at | head_at) & 15 or (x_stride | scale_stride | shift_stride | head_stride) & 7:
-        return None
-    static_at = 0 if static_scale is None else static_scale.data_ptr()
-    found = _kernel(
-        device, x.dtype, width, rotation, dtype, static_at > 0, act, norm, scale_dtype, shift_dtype, head_width
+def configs(problem: Quantize, card: Card) -> list[Shape]:
+    k, codes = problem.features, problem.codes
+    types = {problem.scale, problem.shift} - {None}
+    rounds = (
+        card.e4m3_units if codes is torch.float8_e4m3fn else codes in (torch.int8, problem.dtype) and not problem.static
     )
-    if found is None:
-        return None
-    kernel, k, tokens = found
-    codes, scales = empty((m, k), dtype, device), empty((m,), torch.float32, device)
-    if m:
-        params = _PARAMS.pack(
+    shaped = (
+        not (k | problem.head) & 7 and problem.tokens > 0 and 0 < k <= MAX_FEATURES and problem.rotation in (0, *GROUPS)
+    )
+    typed = len(types) < 2 and {problem.dtype, *types} <= FLOAT_NAMES.keys()
+    return [block_shape(k, problem.norm)] if rounds and shaped and typed else []
+
+
+def source(shape: Shape, problem: Quantize) -> str:
+    act = ACTIVATIONS[problem.act] if problem.act else None
+    return nvrtc.source(
+        PARAMS,
+        "quantize/quantize_cuda.cu",
+        IN=FLOAT_NAMES[problem.dtype],
+        MOD=FLOAT_NAMES[problem.scale or problem.shift or problem.dtype],
+        K=problem.features,
+        HEAD=problem.head,
+        WARPS=shape[0],
+        SPANS=shape[1],
+        TOKENS=shape[2],
+        ACT=act.code if act else 0,
+        GATED=bool(act and act.gated),
+        NORM=NORMS[problem.norm],
+        SCALE=problem.scale is not None,
+        SHIFT=problem.shift is not None,
+        ROTATION=problem.rotation,
+        STATIC_SCALE=problem.static,
+        CODES=_CODES.get(problem.codes, 0),
+        HEADROOM=headroom(problem.rotation, problem.codes),
+        EXACT=problem.exact,
+    )
+
+
+def _rows(values: Tensor | None) -> tuple[int, int, int]:
+    """The address, stride and count of the rows of a vector or matrix."""
+    if values is None:
+        return _ABSENT
+    return (values.data_ptr(), 0, 1) if values.dim() == 1 else (values.data_ptr(), values.stride(0), values.size(0))
+
+
+def build(shape: Shape, problem: Quantize, device: torch.device) -> Launch:
+    (warps, _, tokens), m = shape, problem.tokens
+    function = driver.Function(source(shape, problem), "w8a8_quantize", device, 32 * warps * tokens, overlap=True)
+    start = function.bind(-(-m // tokens), PARAMS)
+    new_codes = allocator((m, problem.features), problem.codes, device)
+    new_scales = allocator((m,), torch.float32, device)
+    size, modulation_size = problem.dtype.itemsize, (problem.scale or problem.shift or problem.dtype).itemsize
+
+    def launch(x: Tensor, prologue: Prologue, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        x_at, x_stride = x.data_ptr(), x.stride(0)
+        head_at = head_stride = scale_at = scale_stride = shift_at = shift_stride = 0
+        scale_rows = shift_rows = 1
+        _, _, eps, scale, shift, offset, head = prologue
+        if prologue is not PLAIN:
+            head_at, head_stride, _ = _rows(head)
+            scale_at, scale_stride, scale_rows = _rows(scale)
+            shift_at, shift_stride, shift_rows = _rows(shift)
+        pitches = (x_stride | head_stride) * size | (scale_stride | shift_stride) * modulation_size
+        if (x_at | head_at | scale_at | shift_at | pitches) & 15:
+            copies = prologue._replace(scale=realigned(scale), shift=realigned(shift), head=realigned(head))
+            return launch(realigned(x), copies, static_scale)
+        codes, scales, static_at = new_codes(), new_scales(), 0 if static_scale is None else static_scale.data_ptr()
+        start(
             x_at, head_at, scale_at, shift_at, static_at, codes.data_ptr(), scales.data_ptr(),
             x_stride, head_stride, scale_stride, shift_stride, m, m // scale_rows, m // shift_rows, eps, offset,
         )  # fmt: skip
-        kernel(-(-m // tokens), params)
-    return codes, scales
+        return codes, scales
 
-
-def _describe(rows: Tensor) -> tuple[int, int, int, torch.dtype | None]:
-    if rows.dim() == 1:
-        return rows.data_ptr(), 0, 1, rows.dtype
-    return rows.data_ptr(), rows.stride(0), rows.size(0), rows.dtype
+    return launch

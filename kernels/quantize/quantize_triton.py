@@ -1,19 +1,20 @@
 """The per-token quantizer in Triton, for any card, dtype and width: one program for each token."""
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.triton_launch import Launcher
+from ..runtime.device import Card
+from ..runtime.table import Launch
+from ..runtime.triton_launch import launcher
 from .activations_triton import activate
-from .prologue import ACTIVATIONS, CODE_LIMITS, NORMS, Prologue
+from .prologue import ACTIVATIONS, CODE_LIMITS, NORMS, Prologue, headroom
+from .table import Quantize
 
 # A row up to this wide stays in registers. A wider one is read again, from cache, for each statistic it needs.
 ONE_PASS_FEATURES = 16384
-_LOOP_BLOCK = 4096
+_LOOP_BLOCK = 4096  # also the largest rotation
 
 
 @triton.jit
@@ -79,8 +80,8 @@ def _largest(v: tl.tensor) -> tl.tensor:
 def _write(
     codes: tl.tensor, v: tl.tensor, columns: tl.tensor, step: tl.tensor, K: tl.constexpr, LIMIT: tl.constexpr
 ) -> None:
+    v *= 1.0 / step
     if LIMIT:
-        v *= 1.0 / step
         v = tl.where(v > LIMIT, LIMIT, tl.where(v < -LIMIT, -LIMIT, v))
     if LIMIT == 127:
         v = (v + 12582912.0).to(tl.int32, bitcast=True)  # 1.5 * 2^23: rounds to even, the integer in the low byte
@@ -88,7 +89,7 @@ def _write(
 
 
 @triton.jit(do_not_specialize=["tokens_per_scale", "tokens_per_shift"])
-def _act_quant_kernel(
+def _quantize_kernel(
     x: tl.tensor,
     head: tl.tensor,
     scale: tl.tensor,
@@ -111,6 +112,7 @@ def _act_quant_kernel(
     NORM: tl.constexpr,
     ROTATION: tl.constexpr,
     LIMIT: tl.constexpr,
+    HEADROOM: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     x += token * x_stride
@@ -139,7 +141,7 @@ def _act_quant_kernel(
         factor = tl.rsqrt(tl.sum(squares, 0) / K + eps)
     first = _prepare(first, columns, mean, factor, scale, shift, offset, K, BLOCK, NORM, ROTATION)
 
-    step = 1.0
+    step = HEADROOM
     if static_scale is not None:
         step = tl.load(static_scale)
     elif LIMIT:
@@ -160,35 +162,36 @@ def _act_quant_kernel(
         _write(codes, v, start + columns, step, K, LIMIT)
 
 
-@cache
-def _launcher(k: int, head: int, act: str | None, norm: str | None, rotation: int, dtype: torch.dtype) -> Launcher:
-    block = max(triton.next_power_of_2(k), 16) if k <= ONE_PASS_FEATURES else _LOOP_BLOCK
-    return Launcher(
-        _act_quant_kernel,
+def configs(problem: Quantize, card: Card) -> list[int]:
+    """The features that a program holds at once."""
+    k = problem.features
+    if problem.rotation > _LOOP_BLOCK or (problem.codes is torch.float8_e4m3fn and not card.e4m3_units):
+        return []
+    return [max(triton.next_power_of_2(k), 16) if k <= ONE_PASS_FEATURES else _LOOP_BLOCK]
+
+
+def build(block: int, problem: Quantize, device: torch.device) -> Launch:
+    m, k = problem.tokens, problem.features
+    start = launcher(
+        _quantize_kernel,
         K=k,
-        HEAD=head,
+        HEAD=problem.head,
         BLOCK=block,
-        ACT=ACTIVATIONS[act].code if act else 0,
-        NORM=NORMS[norm],
-        ROTATION=rotation,
-        LIMIT=int(CODE_LIMITS.get(dtype, 0)),
+        ACT=ACTIVATIONS[problem.act].code if problem.act else 0,
+        NORM=NORMS[problem.norm],
+        ROTATION=problem.rotation,
+        LIMIT=int(CODE_LIMITS.get(problem.codes, 0)),
+        HEADROOM=float(headroom(problem.rotation, problem.codes)),
         num_warps=min(max(block // 1024, 1), 16),
         num_stages=1,
     )
 
-
-def act_quant(
-    x: Tensor, prologue: Prologue, rotation: int, dtype: torch.dtype, static_scale: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """As `act_quant_ref`, for rotations of up to 4096."""
-    act, norm, eps, scale, shift, offset, head = prologue
-    scale, shift = (None if rows is None else torch.atleast_2d(rows) for rows in (scale, shift))
-    m, k = x.shape[0], prologue.features(x.shape[1])
-    codes = torch.empty(m, k, dtype=dtype, device=x.device)
-    scales = torch.empty(m, dtype=torch.float32, device=x.device)
-    if m:
-        _launcher(k, 0 if head is None else head.shape[1], act, norm, rotation, dtype)(
-            x.device,
+    def launch(x: Tensor, prologue: Prologue, static_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        _, _, eps, scale, shift, offset, head = prologue
+        scale, shift = (None if rows is None else torch.atleast_2d(rows) for rows in (scale, shift))
+        codes, scales = x.new_empty((m, k), dtype=problem.codes), x.new_empty(m, dtype=torch.float32)
+        start(
+            device,
             (m,),
             *(x, head, scale, shift, static_scale, codes, scales),
             *(0 if rows is None else rows.stride(0) for rows in (x, head, scale, shift)),
@@ -196,4 +199,6 @@ def act_quant(
             float(eps),
             float(offset),
         )
-    return codes, scales
+        return codes, scales
+
+    return launch

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.memory import row_chunks
-from .prologue import ACTIVATIONS, CODE_LIMITS, PLAIN, SCALE_FLOOR, Prologue, per_token
+from .prologue import ACTIVATIONS, CODE_LIMITS, PLAIN, SCALE_FLOOR, Prologue, headroom, per_token
 from .rotation import rotate
 
 
@@ -44,7 +44,7 @@ def act_quant_ref(
 ) -> tuple[Tensor, Tensor]:
     """Prologue, rotation, then rounding per token: x [M, *] -> codes [M, K] and float32 scales [M].
 
-    With a `dtype` of 16 or 32 bits nothing is scaled, and the scales are not written.
+    With a `dtype` of 16 or 32 bits values are only divided by their `headroom`, and the scales are not written.
     """
     codes = x.new_empty((x.shape[0], prologue.features(x.shape[1])), dtype=dtype)
     scales = x.new_empty(x.shape[0], dtype=torch.float32)
@@ -53,5 +53,5 @@ def act_quant_ref(
         if dtype in CODE_LIMITS:
             y, scale = round_rows(y, dtype, static_scale)
             scales[rows] = scale.reshape(-1)
-        codes[rows] = y
+        codes[rows] = y if headroom(rotation, dtype) == 1 else y / headroom(rotation, dtype)
     return codes, scales

@@ -1,21 +1,31 @@
-"""What a card can do, and whether Triton is there to drive it. Asking launches nothing."""
+"""The facts of a card. Asking launches nothing."""
 
 from __future__ import annotations
 
-import importlib
 import os
-import sys
+import re
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import torch
+
+SWITCHES = ("hopper", "cuda", "triton", "replay")
+GEFORCE_SHARED = 99 << 10
+
+
+@cache
+def disabled() -> frozenset[str]:
+    """The kernels and features that W8A8_DISABLE names."""
+    names = frozenset(re.findall(r"\w+", os.environ.get("W8A8_DISABLE", "").lower()))
+    if unknown := names.difference(SWITCHES):
+        raise ValueError(f"W8A8_DISABLE has {min(unknown)!r}. It takes any of: {', '.join(SWITCHES)}.")
+    return names
 
 
 @dataclass(frozen=True)
 class Card:
     name: str
-    arch: str  # "sm_89", "gfx1100"
+    arch: str  # "sm_89", "gfx1100", "zluda", or torch's word for another kind of device
     processors: int
     shared_memory: int  # bytes that one block may ask for
 
@@ -25,58 +35,42 @@ class Card:
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
-    def int8_dot(self) -> bool:
-        """Whether Triton builds INT8 matrix instructions for it. It fails on Turing and can hang RDNA2."""
+    def int8_units(self) -> bool:
+        """Whether it has INT8 matrix instructions. The GTX 16 series and its kin are Turing without tensor cores."""
+        if self.sm == 75:
+            return bool(re.search(r"RTX|\bT(4G?|10|40)\b|CMP [45]0HX", self.name.upper()))
         return self.sm >= 80 or self.arch.startswith(("gfx11", "gfx12", "gfx90a", "gfx94", "gfx95"))
 
     @property
-    def int8_library(self) -> bool:
-        """Whether `torch._int_mm` runs on tensor cores. Some Turing chips have none, and RDNA2 crashes in it."""
-        if self.sm == 75:
-            return "RTX" in self.name.upper() or self.name.upper().endswith("T4")
-        return self.int8_dot
+    def e4m3_units(self) -> bool:
+        """Ada and later have E4M3 matrix instructions, as do RDNA4 and CDNA4. CDNA3's FP8 has another bias."""
+        return self.sm >= 89 or self.arch.startswith(("gfx12", "gfx95"))
+
+
+def card(device: torch.device) -> Card:
+    """All that the choice of a kernel knows of a device."""
+    return _read_card(device)
 
 
 @cache
-def card(device: torch.device) -> Card:
-    """The facts of a CUDA or ROCm device. The CPU, where only Triton's interpreter runs kernels, gets modest ones."""
+def _read_card(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(device.type, device.type, 4, 64 << 10)
     facts = torch.cuda.get_device_properties(device)
+    name, processors = facts.name, facts.multi_processor_count
     if torch.version.hip:
-        return Card(facts.name, facts.gcnArchName.split(":")[0], facts.multi_processor_count, 64 << 10)
-    shared = getattr(facts, "shared_memory_per_block_optin", 99 << 10)  # older torch does not tell
-    return Card(facts.name, f"sm_{facts.major}{facts.minor}", facts.multi_processor_count, shared)
+        return Card(name, facts.gcnArchName.split(":")[0], processors, 64 << 10)
+    if "ZLUDA" in name:  # a Radeon that poses as sm_88, whatever it can do
+        return Card(name, "zluda", processors, 64 << 10)
+    shared = getattr(facts, "shared_memory_per_block_optin", GEFORCE_SHARED if facts.major >= 8 else 64 << 10)
+    if facts.major == 9 and "hopper" in disabled():
+        shared = GEFORCE_SHARED
+    return Card(name, f"sm_{facts.major}{facts.minor}", processors, shared)
 
 
-def triton_obstacle(device: torch.device) -> str | None:
-    """Why our Triton kernels cannot run on this device, or None."""
-    if device.type != "cuda":
-        return f"the kernels need an NVIDIA or AMD GPU, and this layer runs on {device.type}"
-    if not card(device).int8_dot:
-        return f"Triton has no INT8 matrix instructions for {card(device).name} ({card(device).arch})"
-    return _import_obstacle()
-
-
-@cache
-def _import_obstacle() -> str | None:
-    try:
-        triton = importlib.import_module("triton")
-    except Exception as error:  # a broken install raises OSError or RuntimeError as often as ImportError
-        package = "triton-windows" if sys.platform == "win32" else "triton"
-        return f"Triton cannot be imported ({error}); install the {package} release that matches your torch"
-    try:
-        if torch.cuda.is_available():
-            triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, as every kernel will
-    except Exception as error:
-        return f"Triton cannot compile here ({type(error).__name__}); {compiler_remedy()}"
-    return None
-
-
-def compiler_remedy() -> str:
-    if sys.platform == "win32":
-        return "install triton-windows, and in portable ComfyUI copy Python's include and libs into python_embeded"
-    return "install a C compiler and Python's headers (on Debian: apt install gcc python3-dev)"
+def indexed(device: torch.device) -> torch.device:
+    """The device as its tensors name it: `cuda:0`, not `cuda`."""
+    return device if device.index is not None or device.type == "cpu" else torch.empty(0, device=device).device
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -87,11 +81,3 @@ def is_capturing(device: torch.device) -> bool:
 def is_out_of_memory(error: Exception) -> bool:
     """A full card says nothing about a kernel. torch, Triton and cuBLAS each report it in their own way."""
     return isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in ("out of memory", "ALLOC_FAILED"))
-
-
-def cache_directory() -> Path:
-    """Where compiled kernels and tuning results are kept. It may not exist yet."""
-    if chosen := os.environ.get("W8A8_CACHE_DIR"):
-        return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return (Path(base) if base else Path.home() / ".cache") / "comfyui-w8a8"

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
+import sys
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
-from .device import cache_directory
+from .log import log
 
 # An entry is this tag, the SHA-256 of the content, then the content. The tag carries the format's version.
 _TAG = b"w8a8-cache-1\n"
+
+
+def cache_directory() -> Path:
+    """It may not exist yet."""
+    if chosen := os.environ.get("W8A8_CACHE_DIR"):
+        return Path(chosen)
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return (Path(base) if base else Path.home() / ".cache") / "comfyui-w8a8"
 
 
 def _header(content: bytes) -> bytes:
@@ -37,6 +46,6 @@ def write_entry(name: str, content: bytes) -> None:
         partial.write_bytes(_header(content) + content)
         os.replace(partial, folder / name)
     except OSError as error:
-        logging.getLogger("comfyui_w8a8").warning("W8A8: cannot write its cache (%s). Set W8A8_CACHE_DIR.", error)
+        log.warning("W8A8: cannot write its cache (%s). Set W8A8_CACHE_DIR.", error)
         with suppress(OSError):
             partial.unlink()

@@ -5,15 +5,17 @@ from __future__ import annotations
 import ctypes
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from functools import cache, lru_cache
 
 import torch
 
+from . import nvrtc
 from .device import card
-from .nvrtc import compile_cubin
+from .params import Params
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, count
@@ -21,7 +23,6 @@ _LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")  # CUlaunchConfig: grid, block, sha
 _OVERLAP = ctypes.create_string_buffer(struct.pack("<I4xi60x", 6, 1))
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2}  # bytes -> CUtensorMapDataType, unsigned
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-NO_TENSOR_MAP = bytes(128)
 
 
 @cache
@@ -56,16 +57,28 @@ def _on_device(index: int) -> Iterator[None]:
 
 
 @cache
-def _module(text: str, index: int) -> c_void_p:
-    arch = card(torch.device("cuda", index)).arch
-    cubin, module = compile_cubin(text, "sm_90a" if arch == "sm_90" else arch), c_void_p()
+def _module(text: str, turing: bool, index: int) -> c_void_p:
+    major, minor = torch.cuda.get_device_capability(index)
+    cubin = nvrtc.compile_cubin(f"#define TURING {turing:d}\n{text}", nvrtc.target(10 * major + minor))
+    module = c_void_p()
     with _on_device(index):
         _check(_cuda().cuModuleLoadData(byref(module), cubin), "loading a kernel")
     return module
 
 
-class Kernel:
-    """An `extern "C"` kernel of `text` whose one parameter is a struct, compiled for and bound to one device.
+_precompiled: set[tuple[object, ...]] = set()
+
+
+def precompile(texts: Iterable[str], device: torch.device) -> None:
+    """Compile a kernel's tiles side by side, so that no later token count waits for the compiler."""
+    if missing := {(text, card(device).sm < 80, device.index) for text in texts} - _precompiled:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda key: _module(*key), missing))
+        _precompiled.update(missing)
+
+
+class Function:
+    """An `extern "C"` kernel of `text` whose one parameter is `Params`, compiled for and bound to one device.
 
     With `overlap` it may start, on Hopper and later, while the kernel before it is ending. It must then call
     `grid_dependency_wait()` before it touches global memory. Clusters are declared by `__cluster_dims__`.
@@ -74,29 +87,34 @@ class Kernel:
     def __init__(
         self, text: str, name: str, device: torch.device, threads: int, shared: int = 0, overlap: bool = False
     ) -> None:
-        self.name, self.threads, self.shared = name, threads, shared
-        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self.name, self.threads, self.shared, self._index = name, threads, shared, device.index
         self._attributes = (ctypes.addressof(_OVERLAP), 1) if overlap and card(device).sm >= 90 else (0, 0)
         self._function = c_void_p()
-        self._launch = _cuda().cuLaunchKernelEx
-        module = _module(text, self._index)
+        module = _module(text, card(device).sm < 80, self._index)
         with _on_device(self._index):
             _check(_cuda().cuModuleGetFunction(byref(self._function), module, name.encode()), f"finding {name}")
-            allowed = c_int()  # Kernels of one text share their function, so its limit may only ever rise
+            allowed = c_int()  # Functions of one text share their handle, so its limit may only ever rise
             _cuda().cuFuncGetAttribute(byref(allowed), _MAX_DYNAMIC_SHARED_SIZE, self._function)
             if shared > allowed.value:
                 _check(_cuda().cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE, shared), f"sizing {name}")
 
-    def __call__(self, blocks: int, params: bytes, blocks_y: int = 1) -> None:
-        """Launch on the device's current stream. `params` is the struct, packed with its tail padding."""
-        index = self._index
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        config = _LAUNCH_CONFIG.pack(blocks, blocks_y, 1, self.threads, 1, 1, self.shared, stream, *self._attributes)
-        arguments = byref(c_char_p(params))
-        # A launch fails, harmlessly, on a thread that has not used the GPU yet and so has no context.
-        if index != torch._C._cuda_getDevice() or self._launch(config, self._function, arguments, None):
-            with _on_device(index):
-                _check(self._launch(config, self._function, arguments, None), f"launching {self.name}")
+    def bind(self, blocks: int, params: Params) -> Callable[..., None]:
+        """A function that takes the fields of `params` in order, and launches on the device's current stream."""
+        index, function, pack, launch = self._index, self._function, params.pack, _cuda().cuLaunchKernelEx
+        current_stream, current_device = torch._C._cuda_getCurrentRawStream, torch._C._cuda_getDevice
+
+        @lru_cache(maxsize=64)
+        def configure(stream: int) -> bytes:
+            return _LAUNCH_CONFIG.pack(blocks, 1, 1, self.threads, 1, 1, self.shared, stream, *self._attributes)
+
+        def start(*fields: object) -> None:
+            config, arguments = configure(current_stream(index)), byref(c_char_p(pack(*fields)))
+            # A launch fails, harmlessly, on a thread that has not used the GPU yet and so has no context.
+            if index != current_device() or launch(config, function, arguments, None):
+                with _on_device(index):
+                    _check(launch(config, function, arguments, None), f"launching {self.name}")
+
+        return start
 
     def resident_clusters(self, cluster: int) -> int:
         """How many clusters of `cluster` blocks the device holds at once."""

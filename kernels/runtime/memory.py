@@ -1,9 +1,11 @@
-"""Allocating a kernel's output. A layer does it three times, and `torch.empty` costs as much as a launch."""
+"""Memory for kernels: outputs, bounded temporaries, aligned copies, and tensors that outlast a step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +15,25 @@ CHUNK_ELEMENTS = 1 << 24  # bounds the float32 temporaries of every torch path, 
 _allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # type: ignore[attr-defined]
 
 
-def empty(shape: tuple[int] | tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised contiguous vector or matrix."""
-    index = device.index
-    if _allocate is None or index is None or index != torch._C._cuda_getDevice():
-        return torch.empty(shape, dtype=dtype, device=device)
-    return _allocate(shape, (shape[-1], 1) if len(shape) == 2 else (1,), dtype)  # type: ignore[no-any-return]
+def allocator(shape: tuple[int] | tuple[int, int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Makes uninitialised vectors or matrices. A layer needs three, and `torch.empty` costs as much as a launch."""
+    general = partial(torch.empty, shape, dtype=dtype, device=device)
+    if _allocate is None or device.type != "cuda":
+        return general
+    direct = partial(_allocate, shape, (shape[-1], 1) if len(shape) == 2 else (1,), dtype)
+    if torch.cuda.device_count() == 1:
+        return direct
+    return lambda: direct() if device.index == torch._C._cuda_getDevice() else general()
+
+
+def realigned(tensor: Any) -> Any:
+    """A tensor whose rows start on 16 bytes, as CUDA kernels need; a copy only if they do not. None stays None."""
+    if tensor is None:
+        return None
+    size = tensor.element_size()
+    if tensor.data_ptr() & 15 or any(stride * size & 15 or not stride for stride in tensor.stride()[:-1]):
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
 
 
 def row_chunks(rows: int, width: int) -> Iterator[slice]:

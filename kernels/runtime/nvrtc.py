@@ -5,15 +5,19 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import sys
-from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from .disk_cache import read_entry, write_entry
+from .params import Params
+from .reasons import Kind, Reason
 
 SOURCES = Path(__file__).parents[1]
+# As PTX and ptx.cuh spell them.
+HALF_NAMES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+FLOAT_NAMES = HALF_NAMES | {torch.float32: "f32"}
 
 
 class CompileError(RuntimeError):
@@ -25,11 +29,11 @@ def _library() -> ctypes.CDLL:
     major = (torch.version.cuda or "").partition(".")[0]
     if not major:
         raise CompileError("this torch was built without CUDA, so it brings no NVRTC")
-    home = Path(torch.__file__).parent
+    home, old = Path(torch.__file__).parent, major == "11"  # every CUDA 11 has the library of 11.2
     if sys.platform == "win32":
-        name, builtins, folders = f"nvrtc64_{major}0_0.dll", "nvrtc-builtins64_*.dll", [home / "lib"]
+        name, builtins, folders = f"nvrtc64_{major}{2 * old}_0.dll", "nvrtc-builtins64_*.dll", [home / "lib"]
     else:
-        name, builtins = f"libnvrtc.so.{major}", "libnvrtc-builtins.so.*"
+        name, builtins = f"libnvrtc.so.{major}" + ".2" * old, "libnvrtc-builtins.so.*"
         folders = [home / "lib", *sorted((home.parent / "nvidia").glob("*/lib"))]
     try:
         for folder in folders:
@@ -42,22 +46,36 @@ def _library() -> ctypes.CDLL:
         raise CompileError(f"{name}, which comes with torch, cannot be loaded: {error}") from None
 
 
-def obstacle() -> str | None:
+def obstacle() -> Reason | None:
     """Why NVRTC cannot be used, or None."""
     try:
         _library()
     except CompileError as error:
-        return str(error)
+        return Reason(Kind.MISSING, str(error), "install torch's CUDA build again")
     return None
 
 
-def source(*files: str, defines: Mapping[str, object] | None = None, prelude: str = "") -> str:
-    """One translation unit: the macros, `ptx.cuh`, generated text, then the named files of `kernels/cuda`."""
-    macros = (f"#define {name} {int(v) if isinstance(v, bool) else v}" for name, v in (defines or {}).items())
-    shared, *texts = (
-        f'#line 1 "{name}"\n' + (SOURCES / name).read_text("utf-8") for name in ("include/ptx.cuh", *files)
-    )
-    return "\n".join([*macros, shared, prelude, *texts])
+@cache
+def target(sm: int) -> str:
+    """What to compile for. A card that is newer than NVRTC runs the code of an earlier one of its generation."""
+    count = ctypes.c_int()
+    _library().nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    known = (ctypes.c_int * count.value)()
+    _library().nvrtcGetSupportedArchs(known)
+    sm = max((other for other in known if sm // 10 * 10 <= other <= sm), default=sm)
+    return "sm_90a" if sm == 90 else f"sm_{sm}"
+
+
+@cache
+def _text(name: str) -> str:
+    return f'#line 1 "{name}"\n' + (SOURCES / name).read_text("utf-8")
+
+
+def source(params: Params, *files: str, prelude: str = "", **macros: object) -> str:
+    """One translation unit: the macros, the common headers, `Params`, generated text, then files under `kernels/`."""
+    defines = (f"#define {name} {int(value) if isinstance(value, bool) else value}" for name, value in macros.items())
+    headers = _text("include/ptx.cuh"), _text("include/mma.cuh")
+    return "\n".join([*defines, *headers, params.text, prelude, *map(_text, files)])
 
 
 def compile_with_log(text: str, arch: str) -> tuple[bytes, str]:

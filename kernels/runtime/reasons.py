@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 
 class Kind(Enum):
-    # A kernel or a backend:
+    """For a kernel or a backend. Of several, the later kind is the one to tell a user of."""
+
     UNSUPPORTED = auto()  # the device lacks the hardware
-    MISSING = auto()  # software is absent or too old
-    DISABLED = auto()  # W8A8_DISABLE names it
     UNFIT = auto()  # it does not take this shape or type
+    DISABLED = auto()  # W8A8_DISABLE names it
+    MISSING = auto()  # software is absent or too old
     BROKEN = auto()  # it could not be built or run
     WRONG = auto()  # its result failed the self-check
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from functools import cache
 from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .device import disabled
+from .log import warn_once
 
 _INT32_MAX = 2**31 - 1
 
@@ -17,6 +21,8 @@ class Launcher:
 
     The kernel lists its `tl.constexpr` parameters last, and puts token counts in `do_not_specialize`.
     """
+
+    direct = True  # whether Triton's private launch call takes the arguments that we know
 
     def __init__(self, kernel: Any, **constants: Any) -> None:
         self.kernel = kernel
@@ -40,14 +46,19 @@ class Launcher:
             return
         key, values = self.variant(args)
         compiled = self._compiled.get((index, *key))
-        if compiled is None:
-            self._compiled[(index, *key)] = self.kernel[grid](*args, **self.constants)
-            return
-        x, y, z = (*grid, 1, 1)[:3]
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        compiled.run(
-            x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *values, *self._trailing
-        )
+        if compiled is not None and Launcher.direct:
+            x, y, z = (*grid, 1, 1)[:3]
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            try:
+                handles = compiled.function, compiled.packed_metadata, None, None, None
+                compiled.run(x, y, z, stream, *handles, *values, *self._trailing)
+                return
+            except (AttributeError, TypeError) as error:  # raised before anything is launched
+                Launcher.direct = False
+                warn_once(f"this Triton has another launcher ({error}), so its kernels take longer to start")
+        if "hopper" in disabled():
+            os.environ["DISABLE_MMA_V3"] = "1"  # Triton's own switch from wgmma to mma.sync
+        self._compiled[(index, *key)] = self.kernel[grid](*args, **self.constants)
 
     def variant(self, args: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
         """Everything about the arguments that Triton compiles a variant for, and the arguments as plain numbers."""
@@ -70,5 +81,5 @@ class Launcher:
 
 @cache
 def launcher(kernel: Any, **constants: Any) -> Launcher:
-    """The shared Launcher for these constants. Hot paths cache the result under a cheaper key."""
+    """The shared Launcher for these constants."""
     return Launcher(kernel, **constants)

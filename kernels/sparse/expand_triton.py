@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..runtime.device import Card
+from ..runtime.memory import realigned
+from ..runtime.table import Launch
 from ..runtime.triton_launch import launcher
-
-_BLOCK = 1024
+from .table import Expand
 
 
 @triton.jit
@@ -23,10 +25,16 @@ def _sparse_expand_kernel(
     tl.store(groups + 2 * byte + half, group, byte < count)
 
 
-def sparse_expand(values: Tensor, meta: Tensor) -> Tensor:
-    """Int8 [N, K] from contiguous int8 values [N, K/2] and uint8 metadata [N, K/8], as `ops.sparsity.expand`."""
-    codes = values.new_empty((values.shape[0], 2 * values.shape[1]))
-    count = meta.numel()
-    launch = launcher(_sparse_expand_kernel, BLOCK=_BLOCK, num_warps=4)
-    launch(values.device, (-(-count // _BLOCK),), values.view(torch.int16), meta, codes.view(torch.int32), count)
-    return codes
+def configs(problem: Expand, card: Card) -> list[int]:
+    return [1024]
+
+
+def build(block: int, problem: Expand, device: torch.device) -> Launch:
+    start, count = launcher(_sparse_expand_kernel, BLOCK=block, num_warps=4), problem.n * problem.k // 8
+
+    def launch(values: Tensor, meta: Tensor) -> Tensor:
+        codes = values.new_empty(problem)
+        start(device, (-(-count // block),), realigned(values).view(torch.int16), meta, codes.view(torch.int32), count)
+        return codes
+
+    return launch

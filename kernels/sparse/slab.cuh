@@ -1,6 +1,6 @@
 // What the two 2:4 kernels share: the layout of a warp's results, the metadata fragment and the epilogue.
 //
-//   out = residual + gate * (x_scale * w_scale * (x @ w^T) + bias + t @ up^T)
+//   out = residual + gate * (a_scale * b_scale * (x @ w^T) + bias + t @ up^T)
 //
 // Tensor cores take only their A operand sparse, so the kernels compute w @ x^T: features are the instruction's rows
 // and tokens its columns. A warp owns "slabs" of 32 features. Row 8j + g of a slab in shared memory holds feature
@@ -20,21 +20,6 @@ constexpr int VALUE_ROW = STEP_K / 2;
 constexpr int META_ROW = STEP_K / 8;
 constexpr int STEP_RANK = 32;
 constexpr int CHUNK_TOKENS = 16;
-
-// Strides are in bytes. `bias`, `gate` and `residual` have the output's type, and each may be null.
-struct Problem {
-    char* out;
-    const float* x_scale;
-    const float* w_scale;
-    const char* bias;
-    const char* gate;
-    const char* residual;
-    i64 out_stride, gate_stride, residual_stride;
-    int tokens_per_gate;
-    int tokens, features, k, rank;
-    int w_scale_stride;  // in elements: 0 for one scale a tensor
-    int band;            // see TileIndex
-};
 
 // Two 16-row instruction blocks. They hold int32 sums first and the bits of floats once scaled. Block b takes the
 // 8-row groups b and b + 2, since wgmma can only step through row groups at one fixed stride.
@@ -73,9 +58,9 @@ struct Metadata {
 };
 
 #if HALF_OUT
-DEVICE float load_as_float(const char* base, int index) { return OUT::unpack(((const u16*)base)[index]).x; }
+DEVICE float as_float(u16 bits) { return OUT::unpack(bits).x; }
 #else
-DEVICE float load_as_float(const char* base, int index) { return ((const float*)base)[index]; }
+DEVICE float as_float(float value) { return value; }
 #endif
 
 // A slab's scales and bias, spread over the warp's lanes: few enough registers to load ahead of the main loop.
@@ -83,13 +68,13 @@ template <int TOKENS>
 struct Scales {
     float token[(TOKENS + 31) / 32], weight, bias;
 
-    __device__ Scales(const Problem& o, int token0, int feature0) {
+    __device__ Scales(const Params& p, int token0, int feature0) {
 #pragma unroll
         for (int i = 0; i < (TOKENS + 31) / 32; ++i)
-            token[i] = o.x_scale[min(token0 + 32 * i + lane_id(), o.tokens - 1)];
-        const int feature = min(feature0 + lane_id(), o.features - 1);
-        weight = o.w_scale[feature * o.w_scale_stride];
-        bias = o.bias ? load_as_float(o.bias, feature) : 0.0f;
+            token[i] = p.a_scale[min(token0 + 32 * i + lane_id(), p.m - 1)];
+        const int feature = min(feature0 + lane_id(), p.n - 1);
+        weight = p.b_scale[feature * p.b_scale_stride];
+        bias = p.bias ? as_float(p.bias[feature]) : 0.0f;
     }
 
     // Turns the slab's sums into floats in token order, calling `done(i)` as soon as this thread's i-th token is ready.
@@ -130,21 +115,21 @@ DEVICE Quad make_quad(u32 a, u32 b, u32 c, u32 d) { return {a, b, c, d}; }
 #if HAS_SINK
 // Computes `residual + gate * y` for a slab of `tokens` tokens.
 struct Gate {
-    const Problem& o;
+    const Params& p;
     const int token0, column;
     const bool uniform;  // whether one row of the gate serves every token, as in all but a batch's few seams
     const Quad first;
 
-    __device__ Gate(const Problem& o, int token0, int tokens, int feature0)
-        : o(o),
+    __device__ Gate(const Params& p, int token0, int tokens, int feature0)
+        : p(p),
           token0(token0),
-          column((min(feature0, o.features - SLAB) + quad_feature()) * OUT::BYTES),
+          column(min(feature0, p.n - SLAB) + quad_feature()),
           uniform(item_of(token0) == item_of(token0 + tokens - 1)),
-          first(o.gate ? gate_of(token0) : Quad{OUT::ONES, OUT::ONES}) {}
+          first(p.gate ? gate_of(token0) : Quad{OUT::ONES, OUT::ONES}) {}
 
-    __device__ u32 item_of(int token) const { return u32(min(token, o.tokens - 1)) / u32(o.tokens_per_gate); }
+    __device__ u32 item_of(int token) const { return u32(min(token, p.m - 1)) / u32(p.tokens_per_gate); }
     __device__ Quad gate_of(int token) const {
-        return *(const Quad*)(o.gate + item_of(token) * o.gate_stride + column);
+        return *(const Quad*)(p.gate + item_of(token) * p.gate_stride + column);
     }
 
     // `residual(i)` gives the i-th quad of this chunk's residual. It is called only if there is one.
@@ -157,14 +142,14 @@ struct Gate {
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const Quad r = o.residual ? residual(i) : Quad{0, 0};
+            const Quad r = p.residual ? residual(i) : Quad{0, 0};
             quads[i] = {OUT::fma2(quads[i].x, gates[i].x, r.x), OUT::fma2(quads[i].y, gates[i].y, r.y)};
         }
     }
 };
 #else
 struct Gate {
-    __device__ Gate(const Problem&, int, int, int) {}
+    __device__ Gate(const Params&, int, int, int) {}
 
     template <typename Residual>
     __device__ void apply(Quad (&)[4], int, Residual) const {}
@@ -191,22 +176,10 @@ DEVICE void finish_slab(Slab<TOKENS>& slab, const Scales<TOKENS>& scales, AddSid
 }
 
 // Writes this thread's quads of one chunk of a slab straight to the output.
-DEVICE void store_chunk(const Quad (&quads)[4], int chunk, const Problem& o, int token0, int feature0) {
-    const int first = token0 + quad_token(4 * chunk), left = feature0 < o.features ? o.tokens - first : 0;
-    char* const row = o.out + first * o.out_stride + (feature0 + quad_feature()) * OUT::BYTES;
+DEVICE void store_chunk(const Quad (&quads)[4], int chunk, const Params& p, int token0, int feature0) {
+    const int first = token0 + quad_token(4 * chunk), left = feature0 < p.n ? p.m - first : 0;
+    OUT::Bits* const row = p.out + first * p.out_stride + feature0 + quad_feature();
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-        if (token_step(i) < left) *(Quad*)(row + token_step(i) * o.out_stride) = quads[i];
+        if (token_step(i) < left) *(Quad*)(row + token_step(i) * p.out_stride) = quads[i];
 }
-
-// Tiles are visited in bands of `band` feature tiles, so that those in flight together share operands in L2.
-struct TileIndex {
-    int feature, token;
-
-    __device__ TileIndex(int index, int feature_tiles, int token_tiles, int band) {
-        const int first = index / (band * token_tiles) * band, within = index - first * token_tiles;
-        const int width = min(band, feature_tiles - first);
-        feature = first + within % width;
-        token = within / width;
-    }
-};

@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     bits: int  # 4 and 8 are integers, 5 is E2M2 and 6 is E3M2
     group: int = 0
     sparse: bool = False
+    fp8: bool = False  # the 8 bits are E4M3 or E5M2, as the dtype of `codes` says
 
     @property
     def stored(self) -> int:

@@ -42,7 +42,7 @@ def _per_column(
     """Float32 [R, BLOCK_K] from a table that has one entry for each GROUP columns."""
     R: tl.constexpr = channels.shape[0]
     GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
-    RUN: tl.constexpr = min(GROUP, BLOCK_K)
+    RUN: tl.constexpr = GROUP if GROUP < BLOCK_K else BLOCK_K  # before Triton 3.6, `min` gives no constexpr
     entries = _load(table + channels * GROUPS, step * BLOCK_K // GROUP, BLOCK_K // RUN, GROUPS).to(tl.float32)
     return tl.reshape(tl.broadcast_to(entries[:, :, None], (R, BLOCK_K // RUN, RUN)), (R, BLOCK_K))
 

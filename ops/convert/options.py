@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ...kernels.weight_only.table import bnb_import_obstacle
 from ..calibration import Calibration
-from ..engines import bnb
 from ..schemes import SCHEMES
 from ..schemes.weight_only import GROUP_SIZES, GROUPED
 from .globs import parse_exclude, parse_overrides
@@ -89,5 +89,5 @@ class Options:
                 f"backend {self.backend!r} cannot run scheme {self.scheme!r}. "
                 f"Choose another scheme, or one of these backends: {', '.join(usable)}."
             )
-        if self.backend == "bnb" and (obstacle := bnb.import_obstacle()):
+        if self.backend == "bnb" and (obstacle := bnb_import_obstacle()):
             raise ValueError(f"backend 'bnb': {obstacle}.")

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 
 from ..device_types import device_holds
-from ..runner import Route, Runner
+from ..engines import Route
+from ..runner import Runner
 from ..schemes.fp8 import E4M3, FP8_SCHEMES
 from ..weights import QuantWeight
 from .layers import LayerPlan, LayerSource
@@ -19,7 +20,7 @@ from .report import LayerRecord, Report
 from .stored import Keep, settle
 from .weight import offloaded, quantize_layer, workspace_bytes
 
-_NO_ROUTE = Route("", (), (), ())
+_NO_ROUTE = Route("", (), {}, ())
 
 
 class Conversion:
@@ -78,7 +79,7 @@ class Conversion:
         route = Runner(name, fmt, plan.backend, self.options.situ).warm_up(*runs) if runs else _NO_ROUTE
         for warning in route.warnings:
             self.report.warn(warning, logged=True)
-        reason = plan.because("; ".join(map(str, route.passed_over))).reason
+        reason = plan.because(route.why).reason
         sizes = fmt.out_features, fmt.in_features, source.nbytes, weight.nbytes
         self._records[name] = LayerRecord(name, fmt.scheme, route.backend, reason, *sizes, fmt.sparse, route.kernels)
         return weight

@@ -1,34 +1,75 @@
-"""What a way of running a layer has to provide."""
+"""What an engine is: a recipe that puts kernels together into a whole layer, once for each kind of call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...kernels.quantize.table import QUANTIZE, Quantize
+from ...kernels.runtime.reasons import Reason
+from ...kernels.runtime.table import Launch, Operation
 from ..feed import Feed, Sink
+from ..select import NoKernelError, Selection, select
 from ..weights import LowRank, QuantWeight, WeightFormat
 
 Run = Callable[[Feed, QuantWeight, "Tensor | None", "LowRank | None", "Sink | None"], Tensor]
+"""(feed, weight, bias, side, sink) -> [M, N] in the feed's dtype, or the sink's `out`.
+
+There is at least one token. The bias and the side branch are in the feed's dtype, as kernels read them. The caller
+has dealt with `input_gain` and `basis`, and has put the weight's stored correction into `side`.
+"""
 
 
-@dataclass(frozen=True, eq=False)
-class Engine:
-    # The value of the `backend` option that it serves, and that the report shows.
-    backend: str
-    # Whether it is meant for this format at all. Not being so is no fallback, and is not reported.
-    accepts: Callable[[WeightFormat], bool]
-    # Why it cannot run this format on this device, or None. Must launch nothing.
-    obstacle: Callable[[WeightFormat, torch.device], str | None]
-    # (feed, weight, bias, side, sink) -> [M, N] in the feed's dtype, or the sink's `out`. There is at least one
-    # token; the Runner has dealt with `input_gain` and `basis`, and has put the stored correction into `side`.
-    run: Run
+class Call(NamedTuple):
+    """All that a plan depends on, besides the weight's format."""
+
+    input: Quantize
+    device: torch.device
+    bias: bool = False
+    rank: int = 0
+    gate: torch.dtype | None = None
+    residual: torch.dtype | None = None
+
+
+class Planner:
+    """Selects the kernels of one plan, and remembers them."""
+
+    def __init__(self, fmt: WeightFormat, call: Call) -> None:
+        self.format, self.call = fmt, call
+        self.selections: list[Selection] = []
+
+    def require(self, obstacle: Reason | None) -> None:
+        if obstacle is not None:
+            raise NoKernelError(obstacle)
+
+    def pick(self, operation: Operation, problem: Hashable, backend: str = "tc") -> Launch:
+        self.selections.append(select(operation, problem, self.call.device, backend))
+        return self.selections[-1].launch
+
+    def quantizer(self, **options: Any) -> Launch:
+        """For `Feed.form`. `options` are fields of `Quantize`."""
+        return self.pick(QUANTIZE, self.call.input._replace(**options))
+
+
+class Engine(NamedTuple):
+    backend: str  # the value of the `backend` option that it serves, and that the report shows
+    accepts: Callable[[WeightFormat], bool]  # whether it is meant for a format. Not being so is no fallback.
+    plan: Callable[[Planner], Run]  # raises NoKernelError
+
+
+def unfused(product: Run) -> Run:
+    """For an engine that fuses neither the side branch nor the sink: those in torch, after `product`."""
+
+    def run(feed: Feed, weight: QuantWeight, bias: Tensor | None, side: LowRank | None, sink: Sink | None) -> Tensor:
+        return finish(product(feed, weight, bias, None, None), feed, side, sink)
+
+    return run
 
 
 def finish(y: Tensor, feed: Feed, side: LowRank | None, sink: Sink | None) -> Tensor:
-    """Add the side branch to y [M, N] and hand it to the sink, for engines that fuse neither."""
     if side is not None:
-        y.addmm_(torch.nn.functional.linear(feed.dense(), side.down.to(y)), side.up.to(y).T)
+        y.addmm_(torch.nn.functional.linear(feed.dense(), side.down), side.up.T)
     return y if sink is None else sink.finish(y)

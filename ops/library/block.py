@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.blockscale.ref import block_quant_ref, gemm_block_ref
-from ...kernels.gemm.epilogue import Epilogue
-from ...kernels.runtime.device import triton_obstacle
-from ..engines.block import BLOCKS, gemm, quantize_input
-from ..feed import Feed, as_rows
-from .operands import check_codes, check_operands
+from ...kernels.blockscale.table import BLOCK_GEMM, BLOCK_QUANTIZE, BLOCKS, BlockQuantize
+from ..feed import Feed
+from .operands import check_codes, check_operands, product, run
 
 
 def _count_blocks(width: int, block: int) -> int:
@@ -28,9 +25,8 @@ def block_quant(
     """x [..., K], or [..., 2K] for a gated activation -> int8 codes [M, K] and float32 scales [ceil(K / block), M]."""
     feed = Feed(x, input_act)
     _count_blocks(feed.features, block)
-    if triton_obstacle(x.device):
-        return block_quant_ref(feed.x, block, block if tiled else 1, tiled, feed.prologue)
-    return quantize_input(feed, block, tiled)
+    problem = BlockQuantize(feed.tokens, x.shape[-1], x.dtype, input_act, 0, block, tiled)
+    return run(BLOCK_QUANTIZE, problem, feed.x, feed.prologue, None)
 
 
 @block_quant.register_fake
@@ -49,11 +45,7 @@ def gemm_block(
     across, down = _count_blocks(k, block), _count_blocks(n, block)
     operands = {"a_scale": (a_scale, (across, m)), "b_scale": (b_scale, (down, across)), "bias": (bias, (n,))}
     check_operands("gemm_block", a.device, **operands)
-    out = a.new_empty((m, n), dtype=dtype)
-    product = gemm_block_ref if triton_obstacle(a.device) or not out.numel() else gemm
-    a_scale, b_scale = a_scale.float().contiguous(), b_scale.float().contiguous()
-    epilogue = Epilogue(None if bias is None else bias.contiguous())
-    return product(a.contiguous(), a_scale, as_rows(b), b_scale, epilogue, out, block)
+    return product(BLOCK_GEMM, a, a_scale, b, b_scale, bias, dtype, block=block)
 
 
 @gemm_block.register_fake

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from ...kernels.gemm.table import GEMM
 from ...kernels.quantize.rotation import check_rotation
-from ...kernels.runtime.device import triton_obstacle
-from ..engines.dense import gemm
-from ..feed import Feed, as_rows
-from .operands import check_codes, check_operands
+from ..feed import Feed
+from .operands import check_codes, check_operands, product
 
 
 @torch.library.custom_op("w8a8::act_quant", mutates_args=())
@@ -20,7 +18,7 @@ def act_quant(x: Tensor, rotation: int = 0, input_act: str | None = None) -> tup
     """x [..., K], or [..., 2K] for a gated activation -> int8 codes [M, K] and float32 scales [M]."""
     feed = Feed(x, input_act)
     check_rotation(rotation, feed.features)
-    return feed.int8(rotation)
+    return feed.quantized(rotation)
 
 
 @act_quant.register_fake
@@ -47,12 +45,10 @@ def gemm_dense(
 ) -> Tensor:
     """(a b^T) * a_scale [M] * b_scale [N or 1] + bias [N] for int8 a [M, K] and b [N, K] -> [M, N] in `dtype`."""
     m, n, _ = check_codes("gemm_dense", torch.int8, a, b)
-    a_scale, b_scale = (scale.float().reshape(-1).contiguous() for scale in (a_scale, b_scale))
+    a_scale, b_scale = (scale.reshape(-1) for scale in (a_scale, b_scale))
     scales = (1,) if b_scale.numel() == 1 else (n,)
     check_operands("gemm_dense", a.device, a_scale=(a_scale, (m,)), b_scale=(b_scale, scales), bias=(bias, (n,)))
-    out = a.new_empty((m, n), dtype=dtype)
-    product = gemm_dense_ref if triton_obstacle(a.device) or not out.numel() else gemm
-    return product(as_rows(a), a_scale, as_rows(b), b_scale, Epilogue(None if bias is None else bias.contiguous()), out)
+    return product(GEMM, a, a_scale, b, b_scale, bias, dtype)
 
 
 @gemm_dense.register_fake

@@ -1,7 +1,4 @@
-"""The FP8 quantizer and GEMM as ops. They run the kernels on a card with E4M3 and the references elsewhere.
-
-The product that the engine leaves to cuBLAS is torch's own op, `_scaled_mm`.
-"""
+"""The FP8 quantizer and GEMM as ops. They run the kernels on a card with E4M3 and the references elsewhere."""
 
 from __future__ import annotations
 
@@ -10,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
-from ...kernels.quantize.ref import act_quant_ref
-from ..engines.dense import gemm
-from ..engines.fp8 import device_obstacle
-from ..feed import Feed, as_rows
+from ...kernels.gemm.table import GEMM
+from ..feed import Feed
 from ..schemes.fp8 import E4M3
-from .operands import check_codes, check_operands
+from .operands import check_codes, check_operands, product
 
 
 @torch.library.custom_op("w8a8::fp8_quant", mutates_args=())
@@ -26,8 +20,7 @@ def fp8_quant(x: Tensor, static_scale: Tensor | None = None, input_act: str | No
     Each token gets absmax / 448, or else the scalar `static_scale`, past whose range values saturate.
     """
     check_operands("fp8_quant", x.device, static_scale=(static_scale, ()))
-    feed, static = Feed(x, input_act), None if static_scale is None else static_scale.float()
-    return act_quant_ref(feed.x, feed.prologue, 0, E4M3, static) if device_obstacle(x.device) else feed.fp8(static)
+    return Feed(x, input_act).quantized(0, E4M3, None if static_scale is None else static_scale.float())
 
 
 @fp8_quant.register_fake
@@ -47,10 +40,7 @@ def gemm_fp8(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tenso
     b_scale = b_scale.flatten()
     shape = (1 if len(b_scale) == 1 else n,)
     check_operands("gemm_fp8", a.device, a_scale=(a_scale, (m,)), b_scale=(b_scale, shape), bias=(bias, (n,)))
-    out = a.new_empty((m, n), dtype=dtype)
-    product = gemm_dense_ref if device_obstacle(a.device) or not out.numel() else gemm
-    epilogue = Epilogue(None if bias is None else bias.contiguous())
-    return product(as_rows(a), a_scale.float().contiguous(), as_rows(b), b_scale.float().contiguous(), epilogue, out)
+    return product(GEMM, a, a_scale, b, b_scale, bias, dtype)
 
 
 @gemm_fp8.register_fake

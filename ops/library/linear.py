@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runner import Runner
+from ..eager import EagerRunner
 from ..schemes import dequantize
 from ..weights import LowRank, QuantWeight, WeightFormat
 
@@ -28,8 +28,10 @@ def linear_op(
     """A whole layer of any format. It takes no layer name, so blocks of one shape share a compiled graph."""
     weight = _weight(fmt, tensors)
     side = None if down is None or up is None else LowRank(down, up)
-    # Autograd forbids changing a custom op's result in place if it is a view.
-    return _shared_runner(fmt, backend, situ)(x.detach(), weight, bias, input_act, side).detach()
+    runner = _shared_runner(fmt, backend, situ)
+    y = runner.run(runner.feed(x.detach(), input_act), weight, None if bias is None else bias.detach(), side)
+    runner.forget()  # it serves many layers, and hears of no change to them
+    return y.detach()  # autograd forbids changing a custom op's result in place if it is a view
 
 
 @linear_op.register_fake
@@ -58,5 +60,5 @@ def _weight(fmt: str, tensors: list[Any]) -> QuantWeight:
 
 
 @cache
-def _shared_runner(fmt: str, backend: str, situ: str) -> Runner:
-    return Runner("", WeightFormat.from_json(fmt), backend, situ)
+def _shared_runner(fmt: str, backend: str, situ: str) -> EagerRunner:
+    return EagerRunner("", WeightFormat.from_json(fmt), backend, situ)

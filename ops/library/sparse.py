@@ -7,11 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.gemm.epilogue import Epilogue, gemm_dense_ref
-from ...kernels.runtime.device import triton_obstacle
-from ...kernels.sparse import gemm_cuda as kernel
-from ..engines.sparse import aligned, kernel_obstacle
-from ..sparsity import check_compressed, expand
+from ...kernels.sparse.compressed import check_compressed
+from ...kernels.sparse.table import EXPAND, SPARSE_GEMM, Expand
+from .operands import product, run
 
 
 def _check_weight(values: Tensor, meta: Tensor) -> None:
@@ -24,11 +22,7 @@ def _check_weight(values: Tensor, meta: Tensor) -> None:
 def sparse_expand(values: Tensor, meta: Tensor) -> Tensor:
     """Int8 values [N, K/2] and uint8 metadata [N, K/8] -> int8 [N, K]."""
     _check_weight(values, meta)
-    if triton_obstacle(values.device) or not values.numel():
-        return expand(values, meta)
-    from ...kernels.sparse.expand_triton import sparse_expand
-
-    return sparse_expand(aligned(values), aligned(meta))
+    return run(EXPAND, Expand(len(values), 2 * values.shape[1]), values.contiguous(), meta.contiguous())
 
 
 @sparse_expand.register_fake
@@ -50,12 +44,7 @@ def gemm_sparse(
         raise ValueError(f"gemm_sparse takes {m} activation scales, 1 or {n} weight scales, and {n} biases or none.")
     if any(tensor is not None and tensor.device != x.device for tensor in (x_scale, values, w_scale, bias)):
         raise ValueError("gemm_sparse takes tensors on one device.")
-    out = x.new_empty((m, n), dtype=dtype)
-    x_scale, w_scale = (scale.float().reshape(-1).contiguous() for scale in (x_scale, w_scale))
-    epilogue = Epilogue(None if bias is None else bias.to(dtype).contiguous())
-    if not m * n * k or kernel_obstacle(n, k, x.device) or not kernel.fits(epilogue, out):
-        return gemm_dense_ref(x, x_scale, expand(values, meta), w_scale, epilogue, out)
-    return kernel.gemm_sparse(aligned(x), x_scale, aligned(values), aligned(meta), w_scale, epilogue, out)
+    return product(SPARSE_GEMM, x, x_scale.reshape(-1), values, w_scale.reshape(-1), bias, dtype, meta)
 
 
 @gemm_sparse.register_fake

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ...kernels.weight_only import packing
-from ..engines.weight_only import kernels_for, parts
-from ..runner import Runner
-from ..schemes import dequantize
-from ..schemes.weight_only import BITS, mismatch
+from ...kernels.weight_only.table import DEQUANTIZE, Dequantize
+from ..eager import EagerRunner
+from ..engines.float_input import parts
+from ..feed import Feed
+from ..schemes.weight_only import BITS, layout_of, mismatch
 from ..weights import QuantWeight, WeightFormat
+from .operands import run
 
 
 def _weight(
@@ -66,10 +68,8 @@ def dequantize_weight(
 ) -> Tensor:
     """The float weight [N, K]."""
     weight = _weight(codes, scale, zero, meta, scheme, k, group)
-    kernels = kernels_for(weight.format, codes.device)
-    if kernels.dequantize_rows is None:
-        return dequantize(weight, dtype)
-    return kernels.dequantize_rows(codes.new_empty((len(codes), k), dtype=dtype), 0, kernels.layout, *parts(weight))
+    out = codes.new_empty((len(codes), k), dtype=dtype)
+    return run(DEQUANTIZE, Dequantize(layout_of(weight.format), dtype), out, 0, *parts(weight))
 
 
 @dequantize_weight.register_fake
@@ -93,7 +93,7 @@ def weight_only(
     weight = _weight(codes, scale, zero, meta, scheme, k, group)
     if bias is not None and bias.shape != (len(codes),):
         raise ValueError(f"A weight of {len(codes)} rows takes as many biases, not {tuple(bias.shape)}.")
-    return Runner("", weight.format)(x.detach(), weight, bias)
+    return EagerRunner("", weight.format).run(Feed(x.detach()), weight, None if bias is None else bias.detach())
 
 
 @weight_only.register_fake

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from ...kernels.quantize.prologue import PLAIN, SCALE_FLOOR
 from ...kernels.quantize.ref import act_quant_ref
 from ...kernels.quantize.rotation import rotation_group
+from ...kernels.quantize.table import QUANTIZE_WEIGHT, Quantize
 from .. import sparsity
+from ..select import NoKernelError, select
 from ..weights import QuantWeight, WeightFormat
 from .base import Scheme
 
@@ -22,13 +25,21 @@ def _plan_rotated(n: int, k: int) -> WeightFormat:
     return WeightFormat("int8_convrot" if group else "int8_row", n, k, rotation=group)
 
 
+def _round_rows(w: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
+    """In one pass where there is a kernel. A conversion that has none is slower, which is not worth a warning."""
+    problem = Quantize(w.shape[0], w.shape[1], w.dtype, rotation=rotation, exact=True)
+    with suppress(NoKernelError):
+        return select(QUANTIZE_WEIGHT, problem, w.device).launch(w.contiguous(), PLAIN, None)
+    return act_quant_ref(w, PLAIN, rotation)
+
+
 def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:
     if fmt.scheme == "int8_tensor":
         low, high = torch.aminmax(w)
         scale = (torch.maximum(-low, high).float() / 127).clamp_min(SCALE_FLOOR)
         codes, _ = act_quant_ref(w, PLAIN, fmt.rotation, static_scale=scale)
     else:
-        codes, scale = act_quant_ref(w, PLAIN, fmt.rotation)
+        codes, scale = _round_rows(w, fmt.rotation)
         scale = scale[:, None]
     if fmt.sparse:
         values, meta = sparsity.compress(codes)
@@ -36,19 +47,10 @@ def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:
     return QuantWeight(fmt, codes, scale)
 
 
-def dense_codes(weight: QuantWeight, rows: slice) -> Tensor:
-    """Int8 [rows, K], with the zeros of a 2:4 weight put back."""
-    return weight.codes[rows] if weight.meta is None else sparsity.expand(weight.codes[rows], weight.meta[rows])
-
-
-def row_scales(weight: QuantWeight, rows: slice) -> Tensor:
-    """[rows, 1], or [1, 1] for a scale per tensor."""
-    scale = weight.scale.reshape(-1, 1)
-    return scale if scale.shape[0] == 1 else scale[rows]
-
-
 def decode(weight: QuantWeight, rows: slice) -> Tensor:
-    return dense_codes(weight, rows).float().mul_(row_scales(weight, rows))
+    codes = weight.codes[rows] if weight.meta is None else sparsity.expand(weight.codes[rows], weight.meta[rows])
+    scale = weight.scale.reshape(-1, 1)
+    return codes.float().mul_(scale if len(scale) == 1 else scale[rows])
 
 
 _W8A8_BACKENDS = ("tc", "sparse", "int_mm", "dequant", "bnb")

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...kernels.quantize.prologue import SCALE_FLOOR
 from ...kernels.runtime.memory import row_chunks
-from ...kernels.weight_only.packing import Layout, pack, unpack
+from ...kernels.weight_only.packing import Layout, pack
+from ...kernels.weight_only.ref import MIDDLE, dequantize_ref, in_groups, minifloat_values
 from .. import sparsity
 from ..weights import QuantWeight, WeightFormat
 from . import int8
@@ -20,7 +21,6 @@ BITS = {"int8_weight": 8, "int4_weight": 4, "fp6_weight": 6, "fp5_weight": 5}
 GROUPED = ("int4_weight", "int8_weight")
 GROUP_SIZES = {"32": 32, "64": 64, "128": 128, "256": 256, "channel": 0}
 _SHRUNK = (0.95, 0.9, 0.85)  # narrower INT4 grids to try: they clip a group's extremes, and round the rest more finely
-_MIDDLE = 8  # the zero point of symmetric INT4
 
 
 @cache
@@ -53,14 +53,6 @@ def mismatch(weight: QuantWeight) -> str | None:
     return None
 
 
-def minifloat_values(bits: int, device: torch.device) -> Tensor:
-    """What each code of E3M2 or E2M2 stands for. There are subnormals, and no infinity or NaN."""
-    code = torch.arange(1 << bits - 1, device=device)
-    exponent, bias = code >> 2, (1 << bits - 4) - 1
-    positive = ((code & 3) / 4 + (exponent > 0)) * 2.0 ** (exponent.clamp_min(1) - bias)
-    return torch.cat([positive, -positive]).float()
-
-
 def _stored_scale(step: Tensor, layout: Layout) -> Tensor:
     """Codes are rounded against the scale as it will be stored, so that rounding the scale costs nothing."""
     step = step.clamp_min(SCALE_FLOOR)
@@ -79,7 +71,7 @@ def _round_integer(w: Tensor, layout: Layout) -> dict[str, Tensor]:
     fields = {}
     if layout.sparse:
         w, fields["meta"] = sparsity.compress(w)
-    groups = _in_groups(w, layout)
+    groups = in_groups(w, layout)
     low, high = torch.aminmax(groups, dim=2, keepdim=True)
     low, high = low.clamp_max(0), high.clamp_min(0)
     if layout.bits == 8:
@@ -102,18 +94,12 @@ def _int4_grid(
     """Codes, scales, zero points and errors for sixteen levels that span `share` of each group's range."""
     full = (torch.maximum(-low / 8, high / 7) if layout.sparse else (high - low) / 15).clamp_min(SCALE_FLOOR)
     scale = _stored_scale(full * share, layout)
-    zero = torch.full_like(full, _MIDDLE) if layout.sparse else (7.5 - (low + high) / scale / 2).round_().clamp_(0, 15)
+    zero = torch.full_like(full, MIDDLE) if layout.sparse else (7.5 - (low + high) / scale / 2).round_().clamp_(0, 15)
     exact = (groups / scale).add_(zero)
     codes = exact.round().clamp_(0, 15)
     # The fourth power spares the largest weights, and gives better models than the square does.
     error = exact.sub_(codes).square_().square_().sum(2, keepdim=True) * (scale / full) ** 4
     return codes.to(torch.uint8), scale, zero, error
-
-
-def _in_groups(values: Tensor, layout: Layout) -> Tensor:
-    """[R, stored] -> [R, groups, the stored values of one], the last group filled up with zeros."""
-    size = (layout.group or layout.k) * layout.stored // layout.k
-    return torch.nn.functional.pad(values, (0, -layout.stored % size)).unflatten(1, (layout.groups, size))
 
 
 def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:
@@ -126,16 +112,7 @@ def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:
 
 
 def decode(weight: QuantWeight, rows: slice) -> Tensor:
-    layout = layout_of(weight.format)
-    if layout.bits == 8 and not layout.group:
-        return int8.decode(weight, rows)
-    codes = weight.codes[rows] if layout.bits == 8 else unpack(weight.codes[rows], layout.bits, layout.stored)
-    values = minifloat_values(layout.bits, codes.device)[codes.int()] if layout.bits in (5, 6) else codes.float()
-    groups = _in_groups(values, layout)
-    if layout.bits == 4:
-        groups -= _MIDDLE if weight.zero is None else weight.zero[rows, :, None]
-    values = groups.mul_(weight.scale[rows, :, None]).flatten(1)[:, : layout.stored]
-    return values if weight.meta is None else sparsity.expand(values, weight.meta[rows])
+    return dequantize_ref(layout_of(weight.format), weight.codes, weight.scale, weight.zero, weight.meta, rows)
 
 
 _PRUNABLE = ("tc", "sparse", "dequant")

@@ -1,15 +1,14 @@
 """`w8a8 doctor` tells working, unavailable and broken backends apart, and its exit code says so."""
 
 import json
-from dataclasses import replace
 
 import pytest
 import torch
 
-from comfyui_w8a8.cli import diagnosis
 from comfyui_w8a8.cli.main import main
-from comfyui_w8a8.ops import dispatch, selfcheck
-from comfyui_w8a8.ops.engines import ENGINES, int_mm
+from comfyui_w8a8.kernels.gemm import gemm_int_mm
+from comfyui_w8a8.kernels.quantize import quantize_triton
+from support import kernels
 
 SMALL = ["doctor", "--device", "cpu", "--shape", "40", "128", "256"]
 
@@ -20,17 +19,20 @@ def doctor(capsys, *arguments):
     return code, result, {(row["backend"], row["scheme"]): row for row in result["backends"]}
 
 
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    kernels.forget_choices(monkeypatch)
+
+
 @pytest.fixture
-def int_mm_runs(monkeypatch):
-    """Puts a function in the place of the int_mm engine's own."""
+def spoil(monkeypatch):
+    """Passes the results of a kernel's module through a function."""
 
-    def install(run):
-        engines = tuple(replace(engine, run=run) if engine is int_mm.ENGINE else engine for engine in ENGINES)
-        monkeypatch.setattr(dispatch, "ENGINES", engines)
-        dispatch.choose.cache_clear()
+    def install(module, change):
+        build = module.build
+        monkeypatch.setattr(module, "build", lambda *args: lambda *operands: change(build(*args)(*operands)))
 
-    yield install
-    dispatch.choose.cache_clear()
+    return install
 
 
 def test_on_the_cpu_it_gives_each_backends_state_and_reason(capsys):
@@ -39,6 +41,7 @@ def test_on_the_cpu_it_gives_each_backends_state_and_reason(capsys):
     assert torch.__version__ in result["environment"]["torch"]
     assert rows["int_mm", "int8_convrot"]["state"] == "ok"
     assert 0.003 < rows["int_mm", "int8_convrot"]["error"] < 0.01
+    assert rows["int_mm", "int8_convrot"]["kernels"] == ["quantize_torch", "gemm_int_mm"]
     assert rows["dequant", "int8_convrot"]["microseconds"] > 0
     missing = rows["tc", "int8_convrot"]
     assert (missing["state"], missing["microseconds"]) == ("unavailable", None)
@@ -60,39 +63,30 @@ def test_require_sets_the_exit_code(capsys):
 
 
 @pytest.mark.parametrize("factor", [1.05, float("nan")])
-def test_a_wrong_result_fails(capsys, int_mm_runs, factor):
-    int_mm_runs(lambda *args: int_mm.run(*args) * factor)
+def test_a_wrong_result_fails(capsys, spoil, factor):
+    spoil(gemm_int_mm, lambda y: y * factor)
     code, _, rows = doctor(capsys, *SMALL)
     assert (code, rows["int_mm", "int8_convrot"]["state"]) == (1, "FAILED")
     assert "numerical self-check" in rows["int_mm", "int8_convrot"]["reason"]
     assert rows["dequant", "int8_convrot"]["state"] == "ok"
 
 
-def test_a_compilers_message_is_shown_whole(capsys, int_mm_runs):
+def test_a_compilers_message_is_shown_whole(capsys, spoil):
     def broken(*args):
         raise RuntimeError("Python.h: No such file or directory\ncompilation terminated.")
 
-    int_mm_runs(broken)
+    spoil(gemm_int_mm, broken)
     assert main(SMALL) == 1
     assert "Python.h: No such file" in capsys.readouterr().out
 
 
-def test_a_failed_kernel_counts_although_its_engine_has_another(capsys, int_mm_runs):
-    def falls_back(*args):
-        selfcheck.warn_once(f"using a spare: {selfcheck.failure(lambda: (torch.zeros(1), torch.ones(1)), 0.1)}")
-        return int_mm.run(*args)
-
-    int_mm_runs(falls_back)
+def test_a_failed_kernel_counts_although_the_layer_has_another(capsys, monkeypatch):
+    kernels.pretend(monkeypatch, kernels.CARDS["gfx1100"])
+    monkeypatch.setattr(quantize_triton, "build", lambda *_: 1 / 0)
+    monkeypatch.setattr("comfyui_w8a8.cli.diagnosis.CASES", [("int_mm", "int8_convrot")])
     code, result, rows = doctor(capsys, *SMALL)
     assert (code, rows["int_mm", "int8_convrot"]["state"]) == (1, "ok")
-    assert result["warnings"][0].startswith("using a spare")
-
-
-@pytest.mark.parametrize(("system", "advice"), [("win32", "python_embeded"), ("linux", "python3-dev")])
-def test_the_remedy_for_a_build_failure_fits_the_system(monkeypatch, system, advice):
-    reason = selfcheck.failure(lambda: 1 / 0, 0)
-    monkeypatch.setattr("sys.platform", system)
-    assert advice in diagnosis.remedy("tc", diagnosis.FAILED, reason, torch.device("cuda"))
+    assert result["warnings"][0].startswith("not using quantize_triton")
 
 
 @pytest.mark.parametrize("bad", ["--device cuda:99", "--device meta", "--shape 0 8 8", "--shape 1 1000000 1000000"])

@@ -1,6 +1,7 @@
-"""On a GPU whose Triton is missing, or cannot build its launcher as on portable Windows, the nodes still work."""
+"""On a GPU whose Triton is missing, or cannot build its launcher as on portable Windows, the nodes lose nothing."""
 
 import pytest
+import torch
 
 from support import bootstrap, models, processes, workbench
 from support.server import Server
@@ -8,7 +9,9 @@ from support.server import Server
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["missing", "no compiler"])
-def test_falls_back_and_says_how_to_get_the_fast_path(fault, tmp_path):
+def test_the_cuda_kernels_run_and_nothing_warns(fault, tmp_path):
+    if torch.version.hip:
+        pytest.skip("a Radeon needs Triton")
     if fault == "missing":
         env = processes.without(tmp_path / "site", "triton")
     else:
@@ -22,6 +25,5 @@ def test_falls_back_and_says_how_to_get_the_fast_path(fault, tmp_path):
         quantized, expected = bench.latents(bench.sample(patched), bench.sample(original))
 
     assert 0 < models.relative_error(quantized, expected) < 0.05
-    warning = bench.text(patched).splitlines()[0]
-    print(warning)
-    assert warning.startswith("Warning: Fell back") and "Triton" in warning and "install" in warning.lower()
+    report = bench.text(patched)
+    assert "Warning" not in report and "quantize_cuda" in report, report

@@ -3,34 +3,33 @@
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.gemm.epilogue import Epilogue, gemm_dense_ref
+from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.ref import gemm_dense_ref
 from comfyui_w8a8.kernels.runtime.device import card
-from comfyui_w8a8.kernels.sparse.gemm_cuda import gemm_sparse
-from comfyui_w8a8.kernels.sparse.tiles import WGMMA_TILES, WgmmaTile, mma_tiles
+from comfyui_w8a8.kernels.sparse import sparse_hopper, sparse_mma
 from comfyui_w8a8.ops import sparsity
+from support import kernels
 
-pytestmark = pytest.mark.gpu
-
-GEFORCE_SHARED = 99 << 10
-TILES = [*WGMMA_TILES, *mma_tiles(GEFORCE_SHARED), mma_tiles(163 << 10)[0]]
-USUAL = [WgmmaTile(192), mma_tiles(GEFORCE_SHARED)[0]]
-
-
-def name(tile):
-    return f"wgmma{tile.tokens}" if isinstance(tile, WgmmaTile) else f"mma{tile.tokens}x{tile.stages}"
+TILES = [*sparse_hopper.TOKENS, (128, 2), (64, 3), (128, 4)]  # the pairs are of the `mma.sp` kernel
 
 
 @pytest.fixture
-def tile(request):
-    facts, tile = card(torch.device("cuda", 0)), request.param
-    if facts.sm < 80 or (isinstance(tile, WgmmaTile) and facts.sm != 90) or tile.shared > facts.shared_memory:
-        pytest.skip(f"{facts.name} cannot run {name(tile)}")
+def tile(request, monkeypatch):
+    """A kernel with its tile, that takes the compressed weight in b's place."""
+    config = request.param
+    kernel = kernels.row("sparse_hopper" if isinstance(config, int) else "sparse_mma", monkeypatch)
+    if isinstance(config, tuple) and config[1] * sparse_mma.stage_bytes(config[0]) > card(kernels.DEVICE).shared_memory:
+        pytest.skip("this card has too little shared memory for the tile")
     torch.manual_seed(0)
-    return tile
+    return lambda x, x_scale, values, meta, *rest: kernel(x, x_scale, values, *rest, meta, config=config)
 
 
-every_tile = pytest.mark.parametrize("tile", TILES, ids=name, indirect=True)
-both_kernels = pytest.mark.parametrize("tile", USUAL, ids=name, indirect=True)
+def _tiles(configs):
+    cases = [pytest.param(config, marks=pytest.mark.gpu, id=str(config)) for config in configs]
+    return pytest.mark.parametrize("tile", cases, indirect=True)
+
+
+every_tile, both_kernels = _tiles(TILES), _tiles([192, (128, 2)])
 
 
 def codes(*shape):
@@ -69,7 +68,7 @@ def test_sums_are_exact(tile, dtype):
     for m, n, k in SHAPES:
         x, w = codes(m, k), pruned(n, k)
         out, untouched = fenced(m, n, dtype)
-        gemm_sparse(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(), out, tile)
+        tile(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(), out)
         assert torch.equal(out, (x.double() @ w.double().T).float().to(dtype)), (m, n, k)
         assert untouched(), (m, n, k)
 
@@ -89,7 +88,7 @@ def check_epilogue(tile, dtype, m, n, k, rank=0, gates=0, residual=False, in_pla
         out.copy_(noise(m, n)) if in_place else noise(m, n) if residual else None,
     )
     expected = gemm_dense_ref(x, x_scale, w, w_scale, epilogue, torch.empty(m, n, device="cuda"))
-    gemm_sparse(x, x_scale, *sparsity.compress(w), w_scale, epilogue, out, tile)
+    tile(x, x_scale, *sparsity.compress(w), w_scale, epilogue, out)
     # The product is rounded once before the gate and once after it.
     eps = torch.finfo(dtype).eps
     torch.testing.assert_close(
@@ -138,6 +137,14 @@ def test_offsets_past_two_to_the_31(tile, n, k):
         pytest.skip("needs 6 GB of free VRAM")
     x, w = codes(m, k), pruned(n, k)
     out = torch.ones(m, n, dtype=torch.bfloat16, device="cuda")
-    gemm_sparse(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(residual=out), out, tile)
+    tile(x, ones(m), *sparsity.compress(w), ones(1), Epilogue(residual=out), out)
     for rows in (slice(0, 600), slice(m // 2 - 300, m // 2 + 300), slice(m - 600, m)):
         assert torch.equal(out[rows], (x[rows].double() @ w.double().T).float().bfloat16() + 1)
+
+
+@kernels.on("expand_triton")
+@pytest.mark.parametrize(("n", "k"), [(1, 8), (3, 40), (67, 384)])
+def test_the_zeros_go_back_where_they_were(kernel, kernel_device, n, k):
+    keep = sparsity.top2_mask(torch.rand(n, k)) & (torch.rand(n, k) < 0.8)
+    dense = (torch.randint(-128, 128, (n, k), dtype=torch.int8) * keep).to(kernel_device)
+    assert torch.equal(kernel(*sparsity.compress(dense)), dense)

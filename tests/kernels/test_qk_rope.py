@@ -3,9 +3,7 @@ import torch
 
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.ops import qk_rope as ops
-from support import targets
-
-kernels = pytest.importorskip("comfyui_w8a8.kernels.qk_rope.qk_rope_triton", reason="needs Triton")
+from support.kernels import on
 
 
 def by_complex_numbers(x, weight, eps, angles):
@@ -22,7 +20,7 @@ def matrices(angles):
     return torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
 
 
-@pytest.mark.parametrize("implementation", [kernels.qk_rope, ops.qk_rope_ref, ops.qk_rope], ids=["kernel", "ref", "op"])
+@on("qk_rope_triton", "qk_rope_cuda", "qk_rope_cuda@turing", "qk_rope_torch")
 @pytest.mark.parametrize(
     ("q_heads", "k_heads", "head_dim", "across", "table_items", "dtype"),
     [
@@ -34,7 +32,7 @@ def matrices(angles):
     ],
 )
 def test_matches_the_formula_and_writes_nothing_else(
-    kernel_device, implementation, q_heads, k_heads, head_dim, across, table_items, dtype
+    kernel, kernel_device, q_heads, k_heads, head_dim, across, table_items, dtype
 ):
     buffer = noise(2, 7, q_heads + k_heads + 1, head_dim).to(kernel_device, dtype)
     buffer[0, 3] = 0
@@ -48,7 +46,7 @@ def test_matches_the_formula_and_writes_nothing_else(
     ]
     table = None if angles is None else matrices(angles)[:, 2:]
 
-    implementation(q, weights[0], 1e-6, *((k, weights[1]) if k_heads else (None, None)), 0.5, table)
+    kernel(q, weights[0], 1e-6, *((k, weights[1]) if k_heads else (None, None)), 0.5, table)
 
     for got, wanted in zip((q, k), expected, strict=False):
         torch.testing.assert_close(got.double(), wanted, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
@@ -61,6 +59,14 @@ def test_heads_that_are_not_adjacent(kernel_device):
     expected = by_complex_numbers(q, weight, 1e-6, None)
     ops.qk_rope(q, weight, 1e-6)
     torch.testing.assert_close(q, expected.float())
+
+
+def test_queries_and_keys_that_start_anywhere_and_differ_in_length(kernel_device):
+    q, k = (noise(1, tokens, 65).to(kernel_device)[..., 1:].unflatten(2, (2, 32)) for tokens in (5, 3))
+    weight = noise(33, seed=1).to(kernel_device)[1:]
+    expected = [by_complex_numbers(x, weight, 1e-6, None).float() for x in (q, k)]
+    ops.qk_rope(q, weight, 1e-6, k, weight, 1e-6)
+    torch.testing.assert_close([q, k], expected)
 
 
 def test_rotations_of_the_wrong_length_are_refused(kernel_device):
@@ -76,24 +82,11 @@ def test_opcheck(kernel_device):
 
 
 @pytest.mark.gpu
-def test_offsets_past_two_to_the_31():
+@on("qk_rope_triton", "qk_rope_cuda")
+def test_offsets_past_two_to_the_31(kernel):
     buffer = torch.empty(2**31 + 2**21, dtype=torch.float16, device="cuda")
     q = buffer.as_strided((1, 2050, 2, 64), (0, 2**20, 64, 1)).copy_(noise(1, 2050, 2, 64))
     weight = noise(64, seed=1).to(q)
     expected = by_complex_numbers(q, weight, 1e-6, None)
-    kernels.qk_rope(q, weight, 1e-6, None, None, 0.0, None)
+    kernel(q, weight, 1e-6, None, None, 0.0, None)
     torch.testing.assert_close(q, expected.half())
-
-
-def launches(card):
-    def half(*shape):
-        return torch.zeros(shape, dtype=torch.bfloat16)
-
-    table = torch.zeros(1, 2, 64, 2, 2)
-    kernels.qk_rope(half(1, 2, 48, 128), half(128), 1e-6, half(1, 2, 12, 128), half(128), 1e-6, table)
-    kernels.qk_rope(half(1, 2, 40, 128), half(5120), 1e-6, None, None, 0.0, table)
-
-
-@pytest.mark.parametrize("arch", targets.TARGETS)
-def test_compiles_for_other_cards(arch):
-    assert len(targets.compile_all(launches, arch)) == 2

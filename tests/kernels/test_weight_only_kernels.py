@@ -5,27 +5,29 @@ from dataclasses import replace
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.weight_only import matmul_cuda as weight_only_cuda
-from comfyui_w8a8.kernels.weight_only import matmul_triton as portable
-from comfyui_w8a8.ops.engines.weight_only import parts
+from comfyui_w8a8.kernels.weight_only import weight_only_cuda
+from comfyui_w8a8.kernels.weight_only.packing import Layout
+from comfyui_w8a8.kernels.weight_only.table import Matmul
+from comfyui_w8a8.ops.engines.float_input import parts
 from comfyui_w8a8.ops.schemes import dequantize
 from comfyui_w8a8.ops.schemes.weight_only import layout_of
 from support import lowbit
+from support.kernels import CARDS, on
 
 TOLERANCE = {torch.float16: 1e-3, torch.bfloat16: 1e-2, torch.float32: 1e-5}
 FP16 = pytest.param(torch.float16, id="fp16")
 BF16 = pytest.param(torch.bfloat16, id="bf16", marks=pytest.mark.gpu)  # the interpreter's bf16 dot is wrong
 
 
-@pytest.fixture(params=["triton", pytest.param("cuda", marks=pytest.mark.gpu)])
-def kernel(request):
-    if request.param == "cuda" and torch.version.hip:
-        pytest.skip("the CUDA kernel is for NVIDIA cards")
-    return portable.weight_only if request.param == "triton" else weight_only_cuda.weight_only_cuda
+every_kernel = on("weight_only_triton", "weight_only_cuda", "weight_only_cuda@turing")
+dequantizers = on("dequantize_triton", "dequantize_cuda", "dequantize_cuda@turing")
 
 
 def multiply(kernel, x, weight, bias=None):
-    return kernel(x, layout_of(weight.format), *parts(weight), bias)
+    operands, layout = (x, *parts(weight), bias), layout_of(weight.format)
+    if kernel.turing and not kernel.configs(*operands, layout=layout):
+        pytest.skip("Turing has no bfloat16 or sparse matrix instructions")
+    return kernel(*operands, layout=layout)
 
 
 def check(kernel, x, weight, bias=None):
@@ -45,6 +47,7 @@ def with_every_code(weight):
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 @pytest.mark.parametrize("name", lowbit.FORMATS)
+@every_kernel
 def test_an_identity_matrix_gives_the_dequantized_weight(kernel, kernel_device, name, dtype):
     weight = with_every_code(lowbit.weight(name, 40, 384, kernel_device))
     eye = torch.eye(384, dtype=dtype, device=kernel_device)
@@ -54,40 +57,46 @@ def test_an_identity_matrix_gives_the_dequantized_weight(kernel, kernel_device, 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 @pytest.mark.parametrize("name", lowbit.FORMATS)
-def test_dequantizing_some_rows_is_exact_and_writes_nothing_else(kernel_device, name, dtype):
+@dequantizers
+def test_dequantizing_some_rows_is_exact_and_writes_nothing_else(kernel, kernel_device, name, dtype):
     weight = with_every_code(lowbit.weight(name, 24, 640, kernel_device))
     space = torch.full((14, 640), 7.0, dtype=dtype, device=kernel_device)
-    portable.dequantize_rows(space[:11], 13, layout_of(weight.format), *parts(weight))
+    kernel(space[:11], 13, *parts(weight), layout=layout_of(weight.format))
     assert torch.equal(space[:11], dequantize(weight, dtype)[13:])
     assert (space[11:] == 7).all()
 
 
 @pytest.mark.parametrize("name", lowbit.MAIN)
+@every_kernel
 def test_ragged_shapes_with_bias_and_strided_input(kernel, kernel_device, name):
     k = 384 if lowbit.FORMATS[name][2] else 416
     weight = lowbit.weight(name, 45, k, kernel_device)
     x = lowbit.noise(19, k + 32, device=kernel_device).half()
     x[:, k:] = torch.nan
     for tokens in (1, 9, 19):
-        check(kernel, x[:tokens, :k], weight, lowbit.noise(45, device=kernel_device, seed=2))
+        check(kernel, x[:tokens, :k], weight, lowbit.noise(45, device=kernel_device, seed=2).half())
 
 
 @pytest.mark.parametrize("name", ["int8", "int4:32", "fp6"])
-def test_triton_takes_any_width_and_float32(kernel_device, name):
+@on("weight_only_triton")
+def test_triton_takes_any_width_and_float32(kernel, kernel_device, name):
     weight = lowbit.weight(name, 7, 131, kernel_device)
     x = lowbit.noise(3, 131, device=kernel_device)
-    check(portable.weight_only, x, weight)
-    assert not weight_only_cuda.fits(x.half(), layout_of(weight.format), weight.codes, None)
+    check(kernel, x, weight)
+    assert not weight_only_cuda.configs(Matmul(3, layout_of(weight.format), torch.float16), CARDS["sm_89"])
 
 
+@every_kernel
 def test_a_narrow_layer_splits_k_and_repeats_exactly(kernel, kernel_device):
     weight = lowbit.weight("int4", 32, 2048, kernel_device)
-    assert portable.matmul_config(layout_of(weight.format), torch.float16, processors=4)[1] == 8
     x, bias = lowbit.noise(5, 2048, device=kernel_device).half(), torch.ones(32, device=kernel_device).half()
+    (config,) = kernel.configs(x, *parts(weight), bias, layout=layout_of(weight.format))
+    assert config in ((256, 8), 16)  # Triton's splits, or the CUDA kernel's warps
     check(kernel, x, weight, bias)
     assert torch.equal(multiply(kernel, x, weight, bias), multiply(kernel, x, weight, bias))
 
 
+@every_kernel
 def test_a_bad_token_spoils_no_other(kernel, kernel_device):
     weight = lowbit.weight("int4", 32, 256, kernel_device)
     x = torch.zeros(3, 256, dtype=torch.float16, device=kernel_device)
@@ -100,7 +109,10 @@ def test_a_bad_token_spoils_no_other(kernel, kernel_device):
 @pytest.mark.parametrize("dtype", [FP16, BF16])
 @pytest.mark.parametrize(
     ("kernel", "shape"),
-    [("triton", (4096, 11008)), *(("cuda", s) for s in [(4096, 4096), (4096, 11008), (14336, 4096), (8192, 8192)])],
+    [
+        ("weight_only_triton", (4096, 11008)),
+        *(("weight_only_cuda", s) for s in [(4096, 4096), (4096, 11008), (14336, 4096), (8192, 8192)]),
+    ],
     indirect=["kernel"],
     ids=str,
 )
@@ -115,6 +127,7 @@ def test_full_size_layers(kernel, name, shape, dtype):
 
 
 @pytest.mark.gpu
+@on("weight_only_triton", "weight_only_cuda", "dequantize_triton", "dequantize_cuda")
 def test_offsets_past_two_to_the_31(kernel):
     last = lowbit.weight("int8", 64, 32768, "cuda")
     n = 65536 + 64
@@ -122,7 +135,19 @@ def test_offsets_past_two_to_the_31(kernel):
     codes[-64:], scale[-64:] = last.codes, last.scale
     weight = replace(last, format=replace(last.format, out_features=n), codes=codes, scale=scale)
     x = lowbit.noise(2, 32768, device="cuda").half()
-    y = multiply(kernel, x, weight)
-    assert lowbit.mean_relative_error(y[:, -64:], x.float() @ dequantize(last).T) < 1e-3 and not y[:, :-64].any()
-    rows = portable.dequantize_rows(x.new_empty((64, 32768)), n - 64, layout_of(weight.format), *parts(weight))
-    assert torch.equal(rows, dequantize(last, torch.float16))
+    if kernel.name.startswith("dequantize"):
+        rows = kernel(x.new_empty((64, 32768)), n - 64, *parts(weight), layout=layout_of(weight.format))
+        assert torch.equal(rows, dequantize(last, torch.float16))
+    else:
+        y = multiply(kernel, x, weight)
+        assert lowbit.mean_relative_error(y[:, -64:], x.float() @ dequantize(last).T) < 1e-3 and not y[:, :-64].any()
+
+
+@on("dequantize_cuda", "dequantize_cuda@turing")
+@pytest.mark.parametrize("codes", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_fp8_code_is_decoded_without_fp8_hardware(kernel, codes, dtype):
+    every = torch.arange(256, dtype=torch.uint8, device="cuda").view(codes).view(4, 64)
+    scale, out = torch.tensor(0.3, device="cuda"), torch.empty(4, 64, dtype=dtype, device="cuda")
+    kernel(out, 0, every, scale, None, None, layout=Layout(4, 64, 8, fp8=True))
+    torch.testing.assert_close(out, (every.float() * scale).to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -38,7 +38,9 @@ def test_it_matches_float_on_the_sparse_kernels(model):
     assert len(pruned(patched)) == 12
     assert models.relative_error(sample(patched), sample(model)) < 0.03
     has_sparse_cores = device.type == "cuda" and card(device).sm >= 80
-    assert {layer.runner.choice(device).backend == "sparse" for layer in pruned(patched).values()} == {has_sparse_cores}
+    assert {layer.runner.warm_up(device, layer.dtype).backend == "sparse" for layer in pruned(patched).values()} == {
+        has_sparse_cores
+    }
 
 
 def test_a_lora_is_applied_whole(model):

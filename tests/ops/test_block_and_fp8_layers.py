@@ -8,8 +8,8 @@ from torch import nn
 
 from comfyui_w8a8 import QuantLinear
 from comfyui_w8a8.kernels.runtime.device import Card
-from comfyui_w8a8.ops.dispatch import choose
-from comfyui_w8a8.ops.engines import block, dequant, fp8
+from comfyui_w8a8.kernels.runtime.obstacles import triton_obstacle
+from comfyui_w8a8.kernels.runtime.reasons import Kind
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import block as block_ops
 from comfyui_w8a8.ops.library.linear import linear_op
@@ -38,12 +38,12 @@ def weight_for(scheme, n, k, device, **changes):
     return weight.to(device)
 
 
-def engine_for(scheme, device):
-    if scheme.startswith("int8"):
-        return block.ENGINE
-    if device == "cuda" and (reason := fp8.device_obstacle(torch.device(device))):
-        pytest.skip(reason)
-    return fp8.ENGINE
+def on_tc(weight, device):
+    runner = Runner("", weight.format, "tc")
+    if (route := runner.warm_up(device, torch.float16)).backend != "tc":
+        assert route.passed_over["tc"].kind in (Kind.UNSUPPORTED, Kind.DISABLED), route.why
+        pytest.skip(route.why)
+    return runner
 
 
 @pytest.mark.parametrize(("scheme", "group"), [("int8_block128", 128), ("int8_block128", 64), ("fp8_dynamic", 128)])
@@ -74,24 +74,26 @@ def test_fp8_weights_use_the_whole_range(scheme):
 @pytest.mark.parametrize("scheme", TOLERANCES)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 144, 256), (150, 144, 272), (37, 130, 200)])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu), torch.float32])
-def test_engine_agrees_with_float(kernel_device, scheme, m, n, k, dtype):
-    weight = weight_for(scheme, n, k, kernel_device)
-    x, bias = torch.randn(m, k).to(kernel_device, dtype), torch.randn(n).to(kernel_device, dtype) / 8
-    y = engine_for(scheme, kernel_device).run(Feed(x), weight, bias, None, None)
+def test_engine_agrees_with_float(tc_device, scheme, m, n, k, dtype):
+    weight = weight_for(scheme, n, k, tc_device)
+    x, bias = torch.randn(m, k).to(tc_device, dtype), torch.randn(n).to(tc_device, dtype) / 8
+    if k % 16 and triton_obstacle(tc_device):
+        pytest.skip("only Triton's kernels take this width")
+    y = on_tc(weight, tc_device)(x, weight, bias)
     assert y.dtype == dtype
     assert 0.003 < error(y, x.float() @ dequantize(weight).T + bias) < TOLERANCES[scheme] * (1.2 if m == 1 else 1)
 
 
 @pytest.mark.parametrize("scheme", TOLERANCES)
 @pytest.mark.parametrize("prologue", ["norm", "situ"])
-def test_engine_with_prologue_side_branch_and_sink(kernel_device, scheme, prologue):
+def test_engine_with_prologue_side_branch_and_sink(tc_device, scheme, prologue):
     def half(*shape):
-        return torch.randn(shape).to(kernel_device, torch.float16)
+        return torch.randn(shape).to(tc_device, torch.float16)
 
-    weight, residual, gate = weight_for(scheme, 144, 256, kernel_device), half(2, 70, 144), half(2, 144)
+    weight, residual, gate = weight_for(scheme, 144, 256, tc_device), half(2, 70, 144), half(2, 144)
     x, scale, side = half(2, 70, 512), half(2, 256), LowRank(half(8, 256) / 16, half(144, 8) / 4)
     results = []
-    for engine in (engine_for(scheme, kernel_device), dequant.ENGINE):
+    for engine in (on_tc(weight, tc_device), Runner("", weight.format, "dequant")):
         feed = Feed(x, "situ") if prologue == "situ" else Feed(x[..., :256], norm="layer", scale=scale, shift=scale)
         out = residual.clone()
         engine.run(feed, weight, None, side, Sink(gate, out, out))
@@ -102,17 +104,17 @@ def test_engine_with_prologue_side_branch_and_sink(kernel_device, scheme, prolog
 @pytest.mark.parametrize("scheme", ["fp8_dynamic", "fp8_static"])
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (144, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fp8_weight_scales_as_files_store_them(kernel_device, scheme, shape, dtype):
-    weight = weight_for(scheme, 144, 256, kernel_device)
-    weight = replace(weight, scale=(0.001 + torch.rand(shape) / 1000).to(kernel_device, dtype))
-    x = torch.randn(33, 256).to(kernel_device, torch.float16)
+def test_fp8_weight_scales_as_files_store_them(tc_device, scheme, shape, dtype):
+    weight = weight_for(scheme, 144, 256, tc_device)
+    weight = replace(weight, scale=(0.001 + torch.rand(shape) / 1000).to(tc_device, dtype))
+    x = torch.randn(33, 256).to(tc_device, torch.float16)
     expected = x.float() @ (weight.codes.float() * weight.scale.float()).T
     assert error(Runner("", weight.format)(x, weight, None), expected) < 0.03
 
 
 def test_static_input_saturates_rather_than_turning_to_nan(kernel_device):
-    codes, _ = Feed(torch.tensor([[1e4, -1e4] * 64], device=kernel_device).half()).fp8(
-        torch.ones((), device=kernel_device)
+    codes, _ = Feed(torch.tensor([[1e4, -1e4] * 64], device=kernel_device).half()).quantized(
+        0, E4M3, torch.ones((), device=kernel_device)
     )
     assert codes.float().tolist() == [[448, -448] * 64]
 
@@ -131,31 +133,29 @@ def test_fp8_static_without_a_scale_is_an_error():
     ],
 )
 def test_formats_without_a_kernel_fall_back_and_say_why(kernel_device, fmt, reason):
-    choice = choose(fmt, "auto", torch.device(kernel_device))
+    choice = Runner("", fmt).warm_up(torch.device(kernel_device), torch.float16)
     assert choice.backend == "dequant"
-    assert reason in choice.reason
+    assert reason in choice.why
 
 
 def test_a_layer_marked_full_precision_keeps_float_input_without_a_warning(kernel_device):
-    choice = choose(WeightFormat("fp8_dynamic", 256, 256, variant=FLOAT_INPUT), "tc", torch.device(kernel_device))
-    assert (choice.backend, choice.reason) == ("dequant", "")
+    choice = Runner("", WeightFormat("fp8_dynamic", 256, 256, variant=FLOAT_INPUT), "tc").warm_up(
+        torch.device(kernel_device), torch.float16
+    )
+    assert (choice.backend, choice.why) == ("dequant", "")
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "gfx1100", "gfx942", "sm_89", "sm_120", "gfx1201"])
-def test_which_cards_have_fp8(monkeypatch, arch):
-    monkeypatch.setattr(fp8, "card", lambda _: Card("This card", arch, 1, 1))
-    monkeypatch.setattr(fp8, "triton_obstacle", lambda _: None)
-    expected = None if arch in ("sm_89", "sm_120", "gfx1201") else "This card has no E4M3 tensor cores"
-    assert fp8.device_obstacle(torch.device("cuda")) == expected
+def test_which_cards_have_fp8(arch):
+    assert Card("This card", arch, 1, 1).e4m3_units == (arch in ("sm_89", "sm_120", "gfx1201"))
 
 
-def test_layers_that_share_an_input_quantize_it_once(kernel_device, monkeypatch):
-    calls, quantize_input = [], block.quantize_input
-    monkeypatch.setattr(block, "quantize_input", lambda *args: calls.append(args[1:]) or quantize_input(*args))
-    feed = Feed(torch.randn(4, 128, device=kernel_device))
+def test_layers_that_share_an_input_quantize_it_once(tc_device):
+    feed = Feed(torch.randn(4, 128, device=tc_device))
     for group in (128, 128, 64):
-        block.run(feed, weight_for("int8_block128", 64, 128, kernel_device, group=group), None, None, None)
-    assert calls == [(128, False), (64, False)]
+        weight = weight_for("int8_block128", 64, 128, tc_device, group=group)
+        on_tc(weight, tc_device).run(feed, weight, None)
+    assert [scales.shape for _, scales in feed._forms.values()] == [(1, 4), (2, 4)]
 
 
 def test_block_ops(kernel_device):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from comfyui_w8a8 import QuantLinear, quantize_model
-from comfyui_w8a8.ops.engines import bnb
+from comfyui_w8a8.ops.convert import options
 
 bitsandbytes = pytest.importorskip("bitsandbytes", reason="the optional bitsandbytes package is not installed")
 
@@ -36,8 +36,8 @@ def test_equals_the_packages_own_layer_on_the_same_codes(linear):
     theirs.weight = bitsandbytes.nn.Int8Params(layer.codes, requires_grad=False, has_fp16_weights=False)
     x = with_outlier(linear, 6.5)
     x[:, 9] = 5.9
-    assert layer.runner.choice(x.device).backend == "bnb"
-    assert torch.equal(layer(x), theirs(x))
+    assert error(layer(x), theirs(x)) < 1e-3  # it rounds to float16 before it adds the outliers
+    assert layer.runner.kernels == {"llm_int8_bnb"}
 
 
 def test_outlier_columns_escape_rounding(linear):
@@ -70,9 +70,16 @@ def test_bfloat16_input_past_the_range_of_float16(linear):
     assert error(QuantLinear.from_linear(linear, backend="bnb", scheme="int8_row")(x), linear(x)) < 0.02
 
 
+def test_bfloat16_output_past_the_range_of_float16(linear):
+    linear = linear.bfloat16()
+    linear.weight.mul_(1e6)
+    x = with_outlier(linear, 1, torch.bfloat16)
+    assert error(QuantLinear.from_linear(linear, backend="bnb", scheme="int8_row")(x), linear(x)) < 0.02
+
+
 def test_without_the_package_it_says_what_to_install(monkeypatch, linear):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    monkeypatch.setattr(bnb, "import_obstacle", bnb.import_obstacle.__wrapped__)
+    monkeypatch.setattr(options, "bnb_import_obstacle", options.bnb_import_obstacle.__wrapped__)
     model = nn.Sequential(linear)
     with pytest.raises(ValueError, match="pip install -U bitsandbytes"):
         quantize_model(model, backend="bnb")

@@ -1,7 +1,8 @@
-"""QuantLinear, Feed and Sink on every dense backend: on the GPU if there is one, else through the fallbacks."""
+"""QuantLinear, Feed and Sink on every dense backend: on the GPU if there is one, else with `tc` in the interpreter."""
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -13,14 +14,23 @@ from comfyui_w8a8.kernels.quantize.prologue import ACTIVATIONS
 from comfyui_w8a8.kernels.quantize.rotation import hadamard
 from comfyui_w8a8.kernels.runtime import memory
 from comfyui_w8a8.kernels.runtime.table import noise
+from comfyui_w8a8.ops import select
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import dense as library
 from comfyui_w8a8.ops.library.linear import linear_op
 from comfyui_w8a8.ops.weights import TENSOR_FIELDS, LowRank
+from support import kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HALF = torch.bfloat16
-backends = pytest.mark.parametrize("backend", ["tc", "int_mm", "dequant"])
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter gets bfloat16 wrong
+backends = pytest.mark.parametrize("backend", ["tc", "int_mm", "dequant"], indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    if request.param == "tc":
+        request.getfixturevalue("tc_device")
+    return request.param
 
 
 def values(*shape, dtype=HALF, seed=0):
@@ -47,8 +57,10 @@ def test_rotation_is_the_one_in_comfyui_files(size):
 
 @backends
 @pytest.mark.parametrize("scheme", ["int8_convrot", "int8_row", "int8_tensor"])
-@pytest.mark.parametrize("dtype", [HALF, torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_close_to_float(backend, scheme, dtype):
+    if (backend, dtype, DEVICE) == ("tc", torch.bfloat16, "cpu"):
+        pytest.skip("Triton's interpreter gets bfloat16 wrong")
     linear, layer = pair(dtype=dtype, backend=backend, scheme=scheme)
     for x in (values(2, 37, 256, dtype=dtype), values(256, dtype=dtype), values(256, 40, dtype=dtype).T):
         y = layer(x)
@@ -57,11 +69,72 @@ def test_close_to_float(backend, scheme, dtype):
     assert torch.equal(layer(values(40, 256, dtype=dtype) * 0), linear.bias.expand(40, -1))
 
 
-@pytest.mark.gpu
 @backends
-def test_the_gpu_runs_the_backend_asked_for(backend):
-    choice = pair(backend=backend)[1].runner.choice(torch.device("cuda"))
-    assert (choice.backend, choice.reason) == (backend, "")
+def test_the_backend_asked_for_runs_and_the_layer_knows_its_kernels(backend):
+    _, layer = pair(backend=backend)
+    route = layer.runner.warm_up(torch.device(DEVICE), HALF)
+    assert (route.backend, route.warnings) == (backend, ()) and not layer.runner.kernels
+    layer(values(4096 if DEVICE == "cuda" else 40, 256))
+    assert layer.runner.kernels == set(route.kernels)
+    assert any(name.startswith("gemm_") for name in route.kernels) == (backend != "dequant")
+
+
+@backends
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_large_float16_inputs_stay_finite(backend, tokens):
+    linear, layer = pair(k=1024, dtype=torch.float16, backend=backend)
+    layer.scale.mul_(0.2)
+    linear.weight.mul_(0.2)
+    x = (values(tokens, 1024, dtype=torch.float32) * 3e4).clamp(-6e4, 6e4).half()
+    assert error(layer(x), linear(x)) < 0.02
+    layer.register_buffer("input_gain", torch.full((1024,), 4.0, device=DEVICE))
+    layer.scale.div_(4)
+    assert error(layer(x), linear(x)) < 0.02
+
+
+def calls_made(function):
+    """The names of the pack's Python functions that `function` enters."""
+    names = []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("comfyui_w8a8"):
+            names.append(frame.f_code.co_name)
+
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return names
+
+
+@pytest.mark.usefixtures("tc_device")
+def test_a_warm_layer_decides_and_prepares_nothing_until_its_factors_change():
+    _, layer = pair()
+    for name, factor in (("down", values(5, 256) / 16), ("up", values(128, 5))):
+        layer.register_buffer(name, factor)
+    x, slow = values(40, 256), {"select", "plan_call", "configs", "stacked", "_align", "_rotate"}
+    for _ in range(2):
+        layer.side = LowRank(values(4, 256), values(128, 4))
+        assert {"stacked", "_align", "_rotate"} <= set(calls_made(lambda: layer(x, "silu")))
+        assert not slow & set(calls_made(lambda: layer(x, "silu")))
+
+
+def test_a_correction_that_is_loaded_in_place_takes_effect():
+    _, layer = pair(dtype=torch.float32)
+    for name, factor in (("down", values(5, 256)), ("up", values(128, 5))):
+        layer.register_buffer(name, factor)
+    x, state = values(20, 256, dtype=torch.float32), layer.state_dict()
+    before = layer(x)
+    layer.load_state_dict(state | {"up": state["up"] * 0})
+    assert error(before - layer(x), LowRank(state["down"], values(128, 5))(x)) < 0.01
+
+
+def test_factors_of_another_layer_are_refused():
+    _, layer = pair()
+    layer.side = LowRank(values(4, 128), values(128, 4))
+    with pytest.raises(ValueError, match=r"is \[128, 256\], but its LoRA is"):
+        layer(values(20, 256))
 
 
 def test_odd_widths():
@@ -115,10 +188,11 @@ def test_feed_and_sink_match_the_unfused_block(backend, batch):
     assert torch.equal(frame[:, :24], before[:, :24]) and torch.equal(frame[..., :16], before[..., :16])
 
 
+@pytest.mark.usefixtures("tc_device")
 @pytest.mark.parametrize("act", [None, "gelu_tanh"])
 def test_a_faint_side_branch_keeps_its_effect(act):
     _, layer = pair(k=1024, n=512, dtype=torch.float16)
-    x, side = values(512, 1024, dtype=torch.float16), LowRank(values(8, 1024) / 32, values(512, 8) * 0.002 / 8**0.5)
+    x, side = values(64, 1024, dtype=torch.float16), LowRank(values(8, 1024) / 32, values(512, 8) * 0.002 / 8**0.5)
     without = layer(x, act).float()
     layer.side = side
     effect, exact = layer(x, act) - without, side(Feed(x, act).dense().float())
@@ -210,17 +284,17 @@ def test_opcheck():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [HALF, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_new_token_counts_compile_and_search_nothing(dtype, monkeypatch):
     import triton
 
-    from comfyui_w8a8.kernels.gemm import tuning
-    from comfyui_w8a8.kernels.runtime import driver
+    from comfyui_w8a8.kernels.runtime import nvrtc
+    from comfyui_w8a8.ops import search
 
     _, layer = pair(k=1024, n=2048, dtype=dtype)
     for tokens in (*range(1, 18), 100, 600, 2000):
         layer(values(tokens, 1024, dtype=dtype))
-    for module, name in ((driver, "compile_cubin"), (tuning, "remembered"), (triton.JITFunction, "run")):
+    for module, name in ((nvrtc, "compile_cubin"), (search, "_search"), (triton.JITFunction, "run")):
         monkeypatch.setattr(module, name, lambda *args, name=name, **kwargs: pytest.fail(f"{name} was called"))
     for tokens in range(3, 5000, 97):
         assert layer(values(tokens, 1024, dtype=dtype)).isfinite().all()
@@ -241,3 +315,18 @@ def test_other_threads_streams_and_graphs():
     buffer.copy_(x)
     graph.replay()
     assert torch.equal(y, expected)
+
+
+@pytest.mark.gpu
+def test_a_first_call_during_capture_is_right_and_is_checked_afterwards(monkeypatch):
+    linear, layer = pair()
+    x, side, graph = values(300, 256), LowRank(values(4, 256) / 16, values(128, 4)), torch.cuda.CUDAGraph()
+    expected = linear(functional.silu(x)) + side(functional.silu(x))
+    kernels.forget_choices(monkeypatch)
+    layer.side = side
+    with torch.cuda.graph(graph):
+        y = layer(x, "silu")
+    assert not select._verdicts
+    assert error(layer(x, "silu"), expected) < 0.02 and select._verdicts
+    graph.replay()
+    assert error(y, expected) < 0.02

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from comfyui_w8a8 import QuantLinear
-from comfyui_w8a8.kernels.runtime.device import Card, card
+from comfyui_w8a8.kernels.runtime.device import card
 from comfyui_w8a8.ops import sparsity
-from comfyui_w8a8.ops.engines import sparse
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import sparse as library
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import dequantize, quantize
 from comfyui_w8a8.ops.weights import LowRank, WeightFormat
+from support import kernels
 
 N, K = 288, 384
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -38,7 +38,8 @@ def pruned_weight(n=N, k=K, scheme="int8_row"):
 
 def runner_for(weight, backend):
     runner = Runner("layer", weight.format, backend)
-    assert runner.choice(DEVICE).backend == backend, runner.choice(DEVICE).reason
+    route = runner.warm_up(DEVICE, torch.bfloat16)
+    assert route.backend == backend, route.why
     return runner
 
 
@@ -93,21 +94,25 @@ def test_any_token_count(backend):
 def test_a_shape_that_the_sparse_kernels_refuse_still_runs():
     weight, x = pruned_weight(200, 320), noise(9, 320)
     runner = Runner("layer", weight.format, "sparse")
-    assert runner.choice(DEVICE).backend != "sparse"
-    assert ("multiples of 128" if HAS_SPARSE_CORES else "NVIDIA") in runner.choice(DEVICE).reason
+    assert runner.warm_up(DEVICE, torch.bfloat16).backend != "sparse"
+    assert ("multiples of 128" if HAS_SPARSE_CORES else "NVIDIA") in runner.warm_up(DEVICE, torch.bfloat16).why
     assert error(runner(x, weight, None), x.float() @ dequantize(weight).float().T) < 0.012
 
 
-@pytest.mark.parametrize(("name", "arch"), [("RTX 2080", "sm_75"), ("RX 7900", "gfx1100")])
-def test_cards_without_sparse_cores_are_named(name, arch, monkeypatch):
-    monkeypatch.setattr(sparse, "card", lambda _: Card(name, arch, 64, 64 << 10))
-    assert name in sparse.kernel_obstacle(N, K, torch.device("cuda", 0))
+def test_a_card_without_sparse_cores_is_named_and_expands_the_weight(monkeypatch):
+    monkeypatch.setenv("W8A8_AUTOTUNE", "0")
+    kernels.pretend(monkeypatch, kernels.CARDS["gfx1100" if DEVICE.type == "cpu" else "sm_75"])
+    weight, x = pruned_weight(), noise(33, K, dtype=torch.float16)
+    runner = Runner("layer", weight.format)
+    route = runner.warm_up(DEVICE, x.dtype)
+    assert route.backend == "tc" and card(DEVICE).name in route.why
+    assert error(runner(x, weight, None), x.float() @ dequantize(weight).T) < 0.012
 
 
 @needs_sparse_cores
 def test_a_layer_replays_from_a_cuda_graph():
     layer = QuantLinear.from_linear(torch.nn.Linear(640, N).to(DEVICE, torch.bfloat16), backend="sparse")
-    assert layer.runner.choice(DEVICE).backend == "sparse"
+    assert layer.runner.warm_up(DEVICE, torch.bfloat16).backend == "sparse"
     x, graph = noise(300, 640), torch.cuda.CUDAGraph()
     layer(x)
     with torch.cuda.graph(graph):
@@ -119,7 +124,7 @@ def test_a_layer_replays_from_a_cuda_graph():
 
 def gemm_arguments(m=37):
     weight = pruned_weight()
-    x, x_scale = Feed(noise(m, K)).int8(0)
+    x, x_scale = Feed(noise(m, K)).quantized()
     return x, x_scale, weight.codes, weight.meta, weight.scale, noise(N, dtype=torch.float32), torch.float32
 
 

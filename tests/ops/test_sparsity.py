@@ -26,7 +26,7 @@ def test_stored_bytes_follow_the_documented_layout():
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.bfloat16, torch.float32])
 def test_round_trip_with_full_short_and_empty_groups(dtype, monkeypatch):
-    monkeypatch.setattr(sparsity, "_BLOCK_ELEMENTS", 5 * 64)
+    monkeypatch.setattr("comfyui_w8a8.kernels.runtime.memory.CHUNK_ELEMENTS", 5 * 64)
     keep = sparsity.top2_mask(torch.rand(33, 64)) & (torch.rand(33, 64) < 0.7)
     matrix = (torch.randint(1, 100, (33, 64)) * keep).to(dtype)
     values, meta = sparsity.compress(matrix)

@@ -1,45 +1,26 @@
-"""Compiles Triton kernels for cards that are not here.
+"""Compiles Triton kernels for cards that are not here, all in one process, which must not have the interpreter on.
 
-A test module offers a function that calls launchers on CPU tensors. It runs in a process without the interpreter,
-once for each target, and every launch compiles instead.
+A test module offers a function that launches kernels on CPU tensors. It is called for each card, and every launch
+compiles instead.
 """
 
 import importlib.util
 import json
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-KIB = 1024
-# The shared memory that one block may ask for.
-TARGETS = {
-    "sm_80": 163 * KIB,
-    "sm_86": 99 * KIB,
-    "sm_89": 99 * KIB,
-    "sm_90": 227 * KIB,
-    "sm_120": 99 * KIB,
-    "gfx1100": 64 * KIB,
-    "gfx1201": 64 * KIB,
-}
 INTEGER_MMA = re.compile(r"mma\S*\.s32\.s8\.s8|v_wmma_i32\w*_iu8")
 FLOAT_MMA = re.compile(r"mma\S*\.f32\.(b?f16|tf32|e4m3)|v_wmma_f32")
 
 
-def compile_all(function, arch):
-    """One record for each launch of `function(card)`: name, constants, shared, integer_mma and float_mma.
+def compile_all(function, archs):
+    """For each of `archs`, a record of each launch of `function(card)`."""
+    from support import processes
 
-    Fails if a kernel does not compile or needs more shared memory than the target has.
-    """
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, __file__, function.__code__.co_filename, function.__name__, arch]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    records = json.loads(done.stdout.splitlines()[-1])
-    assert records, "nothing was launched"
-    assert [record for record in records if record["shared"] > TARGETS[arch]] == []
-    return records
+    return json.loads(
+        processes.python(__file__, function.__code__.co_filename, function.__name__, *archs).splitlines()[-1]
+    )
 
 
 def _compile(launcher, args, arch):
@@ -47,6 +28,8 @@ def _compile(launcher, args, arch):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
+
+    from support import machine_code
 
     kernel = launcher.kernel
     constants = {name: value for name, value in launcher.constants.items() if name in kernel.arg_names}
@@ -67,7 +50,12 @@ def _compile(launcher, args, arch):
     target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 32)
     compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants, attributes), target, options)
     assembly = compiled.asm["ptx" if target.backend == "cuda" else "amdgcn"]
+    loop = {}
+    if compiled.name == "_gemm_kernel" and target.backend == "cuda" and target.arch != 90:
+        loop = machine_code.main_loop(compiled.asm["cubin"], "IMMA" if args[0].dtype == torch.int8 else "QMMA")
     return {
+        "fp8": args[0].dtype == torch.float8_e4m3fn,
+        "spills_in_loop": loop.get("LDL", 0) + loop.get("STL", 0),
         "name": compiled.name,
         "constants": repr(launcher.constants),
         "shared": compiled.metadata.shared,
@@ -76,20 +64,23 @@ def _compile(launcher, args, arch):
     }
 
 
-def _main(path, name, arch):
+def _main(path, name, *archs):
     sys.path.append(str(Path(__file__).parents[1]))
     from support import bootstrap
 
     bootstrap.load_pack()
     from comfyui_w8a8.kernels.runtime import device, triton_launch
+    from support.kernels import CARDS
 
-    facts, records = device.Card(arch, arch, 64, TARGETS[arch]), []
-    device.card = lambda _: facts  # before any kernel module imports it by name
-    triton_launch.Launcher.__call__ = lambda self, _, grid, *args: records.append(_compile(self, args, arch))
+    records = {}
+    device._read_card = lambda _: CARDS[arch]
+    triton_launch.Launcher.__call__ = lambda self, _, grid, *args: records[arch].append(_compile(self, args, arch))
     spec = importlib.util.spec_from_file_location("launches", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    getattr(module, name)(facts)
+    for arch in archs:
+        records[arch] = []
+        getattr(module, name)(CARDS[arch])
     print(json.dumps(records))
 
 

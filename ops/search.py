@@ -1,0 +1,98 @@
+"""Timing the kernels that offer to run a problem, on the user's own card, and remembering their order."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.runtime.device import card, is_capturing, is_out_of_memory
+from ..kernels.runtime.disk_cache import read_entry, write_entry
+from ..kernels.runtime.memory import unrecorded
+from ..kernels.runtime.table import Kernel, Operation
+
+SEARCH_SECONDS = 10.0  # no further candidate is compiled after this
+_MARGIN = 1.03  # what a later offer must gain on an earlier one, so that noise decides nothing
+_TURN_MS = 2.0
+_orders: dict[str, list[str]] = {}
+
+
+class Offer(NamedTuple):
+    kernel: Kernel
+    place: int  # among the kernel's own configs
+    config: Hashable
+
+    @property
+    def label(self) -> str:
+        return f"{self.kernel.name} {self.place}"
+
+
+def ranked(
+    operation: Operation, offers: list[Offer], problem: Hashable, device: torch.device, works: Callable[[Offer], bool]
+) -> list[Offer]:
+    """The offers, the fastest first. With W8A8_AUTOTUNE=0 nothing is timed, and they keep the table's order."""
+    if len(offers) < 2 or os.environ.get("W8A8_AUTOTUNE") == "0":
+        return offers
+    assert operation.search is not None
+    shared, timed = operation.search(problem)
+    facts = card(device), torch.__version__, operation.title, shared, [offer.label for offer in offers]
+    name = f"search-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+    if name not in _orders:
+        if stored := read_entry(name):
+            _orders[name] = json.loads(stored)
+        elif is_capturing(device):
+            return offers
+        else:
+            _orders[name], whole = _search(operation, offers, timed, device, works)
+            if whole:  # else the order holds until the next start, which finds the compiled kernels and goes on
+                write_entry(name, json.dumps(_orders[name]).encode())
+    order = _orders[name]
+    return sorted(offers, key=lambda offer: order.index(offer.label) if offer.label in order else len(order))
+
+
+def _search(
+    operation: Operation, offers: list[Offer], problem: Hashable, device: torch.device, works: Callable[[Offer], bool]
+) -> tuple[list[str], bool]:
+    deadline, tried, whole = time.monotonic() + SEARCH_SECONDS, [], True
+    try:
+        for offer in offers:
+            if tried and time.monotonic() > deadline:
+                whole = False
+                break
+            if works(offer):
+                tried.append(offer)
+        with unrecorded(), torch.no_grad():
+            operands = operation.example(problem, device)
+            launches = (operation.build(offer.kernel, offer.config, problem, device) for offer in tried)
+            times = call_times([partial(launch, *operands) for launch in launches], device)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return [], False
+    handicapped = {
+        offer.label: taken * (_MARGIN if index else 1)
+        for index, (offer, taken) in enumerate(zip(tried, times, strict=True))
+    }
+    return sorted(handicapped, key=handicapped.__getitem__), whole
+
+
+def call_times(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Milliseconds for each call by the wall clock, so that launching counts: the best of three turns."""
+
+    def timed(call: Callable[[], object], count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        if device.type != "cpu":
+            torch.get_device_module(device).synchronize(device)
+        return (time.perf_counter() - start) * 1e3 / count
+
+    counts = [min(int(_TURN_MS / min(timed(call, 1), timed(call, 1))) + 1, 32) for call in calls]
+    turns = [[timed(call, count) for call, count in zip(calls, counts, strict=True)] for _ in range(3)]
+    return [min(times) for times in zip(*turns, strict=True)]
