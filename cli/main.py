@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import argparse
 import io
-import re
 import sys
 from collections.abc import Sequence
-from importlib import metadata
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 
 from ..ops.checkpoint.container import CheckpointError
 from ..ops.text import printable
+from ..ops.versions import OldTorchError, pack_version, require_torch
 from . import convert, doctor, inspect
 
 # Each has `add_arguments(parser)` and `run(args) -> exit status`. Its docstring is its help.
@@ -29,18 +27,10 @@ class _Parser(argparse.ArgumentParser):
         super().error(printable(message))
 
 
-def _version() -> str:
-    """A checkout has its pyproject.toml, and an installed package has its metadata."""
-    project = Path(__file__).parents[1] / "pyproject.toml"
-    if project.exists():
-        return str(re.findall(r'(?m)^version = "(.+)"', project.read_text(encoding="utf-8"))[0])
-    return next((found.version for found in metadata.distributions(name="comfyui-w8a8")), "unknown")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     layout = argparse.RawDescriptionHelpFormatter
     parser = _Parser(prog="w8a8", description=__doc__, formatter_class=layout)
-    parser.add_argument("--version", action="version", version=f"w8a8 {_version()}")
+    parser.add_argument("--version", action="version", version=f"w8a8 {pack_version()}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in COMMANDS.items():
         text = module.__doc__ or ""
@@ -50,10 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot encode every file name
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        require_torch()
         return int(COMMANDS[args.command].run(args))
     except argparse.ArgumentError as error:
         commands.choices[args.command].error(str(error))
-    except CheckpointError as error:
+    except (CheckpointError, OldTorchError) as error:
         print(f"w8a8 {args.command}: {error}", file=sys.stderr)
         return 1
     except torch.OutOfMemoryError:

@@ -6,6 +6,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .calibrate import W8A8Calibrate
 from .compare import W8A8Compare
+from .doctor import W8A8Doctor
 from .loader import W8A8Loader
 from .patch import W8A8Patch
 from .patch_clip import W8A8PatchCLIP
@@ -18,6 +19,7 @@ NODES: list[type[io.ComfyNode]] = [
     W8A8Save,
     W8A8Calibrate,
     W8A8Compare,
+    W8A8Doctor,
 ]
 
 

@@ -22,6 +22,7 @@ from . import search
 from .search import Offer
 
 _MOST_SELECTIONS = 8192  # token counts can take any value
+_DETAILS = "For the details, run the W8A8 Doctor node or `w8a8 doctor`"
 _CPU = torch.device("cpu")
 
 
@@ -75,7 +76,7 @@ def _select(operation: Operation, problem: Hashable, device: torch.device, backe
         reason = _verdict(operation, offer, problem, device)
         if reason is not None and offer.kernel.role is not Role.PEER:
             reasons.append(reason)
-            warnings.append(f"not using {offer.kernel.name}: {reason}")
+            warnings.append(f"not using {offer.kernel.name}: {reason}. {_DETAILS}")
         return reason is None
 
     offers = _offers(operation, problem, device, backend, reasons)

@@ -11,6 +11,7 @@ from ..device_types import device_holds
 from ..engines import Route
 from ..runner import Runner
 from ..schemes.fp8 import E4M3, FP8_SCHEMES
+from ..versions import require_torch
 from ..weights import QuantWeight
 from .layers import LayerPlan, LayerSource
 from .losses import describe
@@ -37,6 +38,7 @@ class Conversion:
         keep: Keep = Keep.UNLESS_ASKED,
         error: Callable[[str], Exception] = ValueError,
     ) -> None:
+        require_torch()
         self.sources = {source.info.name: source for source in sources}
         self.options, self._error = options, error
         try:

@@ -90,7 +90,7 @@ print(json.dumps({
 def test_loading_the_nodes_needs_no_triton_and_changes_nothing():
     seen = json.loads(processes.script(LOAD_AS_COMFYUI_DOES).splitlines()[-1])
 
-    assert seen["nodes"] >= 6
+    assert seen["nodes"] >= 7
     assert seen["gpu"] == seen["replaced"] == seen["environment"] == []
     assert seen["operators"] == [], "registering the first operator takes longer than the rest of the import"
     heavy = ("bitsandbytes", "torch._inductor", "torch._dynamo", "cuda.")

@@ -10,7 +10,7 @@ from types import ModuleType
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = "comfyui_w8a8"
 PINNED_COMFYUI = ROOT / ".dev" / "ComfyUI"
-SHIPPED = ("__init__.py", "cli", "kernels", "nodes", "ops", "web", "example_workflows", "pyproject.toml")
+SHIPPED = ("__init__.py", "__main__.py", "cli", "kernels", "nodes", "ops", "web", "example_workflows", "pyproject.toml")
 
 
 def load_pack() -> ModuleType:
