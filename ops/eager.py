@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.quantize.prologue import situ_ref
+from ..kernels.quantize.prologue import PLAIN, situ_ref
 from ..kernels.quantize.rotation import apply_blocks
 from ..kernels.quantize.table import Quantize
 from ..kernels.runtime.device import is_capturing
 from ..kernels.runtime.memory import row_chunks, unrecorded
 from .engines import plan_call
-from .engines.base import Call, Run, finish
+from .engines.base import Call, Direct, Run, finish
 from .feed import Feed, Sink
 from .weights import LowRank, QuantWeight, WeightFormat
 
@@ -33,6 +33,7 @@ class EagerRunner:
         self.kernels: set[str] = set()
         """The names of the kernels that have run this layer."""
         self._plans: dict[tuple[Any, ...], Run] = {}
+        self._direct: dict[tuple[Any, ...], Direct] = {}
         self._corrected: tuple[Any, Any, LowRank] | None = None
 
     @property
@@ -44,6 +45,14 @@ class EagerRunner:
         if input_act == "situ" and self.situ != "fused":
             return Feed((feed.dense() if self.situ == "separate" else situ_ref(x)).view(*feed.lead, feed.features))
         return feed
+
+    def run_plain(self, x: Tensor, weight: QuantWeight, bias: Tensor | None) -> Tensor:
+        """`run(Feed(x), weight, bias)`, by a shorter way where the plan has one."""
+        direct = self._direct.get((x.shape, x.dtype, x.get_device(), bias is None))
+        if direct is not None and weight.down is None and weight.basis is None and weight.input_gain is None:
+            if (y := direct(x, weight, bias)) is not None:
+                return y
+        return self.run(Feed(x), weight, bias)
 
     def run(
         self,
@@ -90,12 +99,15 @@ class EagerRunner:
         if not feed.tokens:
             return lambda feed, *_: feed.x.new_empty((0, n))
         call = Call(Quantize(*feed.kind[1:]), feed.device, bias is not None, rank, *(sink.kind if sink else ()))
-        run, route = plan_call(self.format, self.backend, call)
+        run, route, direct = plan_call(self.format, self.backend, call)
         self.kernels.update(route.kernels)
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
+            self._direct.clear()
         if not is_capturing(feed.device):  # its kernels may not have been checked
             self._plans[key] = run
+            if direct is not None and feed.prologue is PLAIN and side is None and sink is None:
+                self._direct[(*feed.lead, k), feed.dtype, feed.x.get_device(), bias is None] = direct((*feed.lead, n))
         return run
 
     def _with_correction(self, side: LowRank | None, weight: QuantWeight, x: Tensor) -> LowRank:

@@ -14,7 +14,7 @@ from ..kernels.runtime.device import indexed
 from .eager import EagerRunner
 from .engines import Route, plan_call
 from .engines.base import Call
-from .feed import Feed, activated_width
+from .feed import activated_width
 from .speed import slower_than_float
 from .weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 
@@ -35,7 +35,7 @@ class Runner(EagerRunner):
         dtype = dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
         device = torch.device("cpu") if device.type == "meta" else indexed(device)
         call = Call(Quantize(_TYPICAL_TOKENS, self.format.in_features, dtype), device, bias=True)
-        _, route = plan_call(self.format, self.backend, call)
+        route = plan_call(self.format, self.backend, call).route
         slower = slower_than_float(self.format, self.backend, device, dtype)
         return route._replace(warnings=(*route.warnings, slower)) if slower else route
 
@@ -62,7 +62,9 @@ class Runner(EagerRunner):
                 bias = bias.detach()  # the layer is frozen
         if is_compiling():
             return self._as_op(x, weight, bias, input_act, side)
-        return self.run(Feed(x) if input_act is None else self.feed(x, input_act), weight, bias, side)
+        if input_act is None and side is None:
+            return self.run_plain(x, weight, bias)
+        return self.run(self.feed(x, input_act), weight, bias, side)
 
     def _as_op(
         self, x: Tensor, weight: QuantWeight, bias: Tensor | None, input_act: str | None, side: LowRank | None

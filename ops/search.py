@@ -59,7 +59,8 @@ def ranked(
 def _search(
     operation: Operation, offers: list[Offer], problem: Hashable, device: torch.device, works: Callable[[Offer], bool]
 ) -> tuple[list[str], bool]:
-    deadline, tried, whole = time.monotonic() + SEARCH_SECONDS, [], True
+    deadline, whole = time.monotonic() + SEARCH_SECONDS, True
+    tried: list[Offer] = []
     try:
         for offer in offers:
             if tried and time.monotonic() > deadline:

@@ -75,6 +75,10 @@ def cuda_gemm(problem: Gemm, start: Callable[..., None], describe: Callable[...,
         )  # fmt: skip
         return out
 
+    def by_address(a: int, a_scale: int, b: int, b_scale: int, per_channel: bool, bias: int, out: int) -> None:
+        start(*describe(a, b, 0, 0), a_scale, b_scale, bias, 0, 0, out, 0, 0, n, per_channel, m, m, n, k, 0, band)
+
+    vars(launch).update(by_address=by_address)
     return launch
 
 

@@ -5,9 +5,8 @@
 // ring is free to fill with the next tile's operands meanwhile. For that, each 32 rows of b are reordered on the way
 // in, which leaves every thread with eight neighbouring columns.
 //
-// Macros: OUT, FP8, ROWS, COLUMNS, WARP_ROWS, WARP_COLUMNS, DEPTH (64 or 128), STAGES, SPREAD (the slices that a
-// stage's copies are spread over), SPLITTABLE (whether K may be split among blocks), HAS_SIDE (the low-rank term) and
-// HAS_SINK (gate and residual).
+// Macros: OUT, FP8, ROWS, COLUMNS, WARP_ROWS, WARP_COLUMNS, DEPTH (64 or 128), STAGES, SPLITTABLE (whether K may
+// be split among blocks), HAS_SIDE (the low-rank term) and HAS_SINK (gate and residual).
 
 constexpr int WARPS_DOWN = ROWS / WARP_ROWS, THREADS = 32 * WARPS_DOWN * (COLUMNS / WARP_COLUMNS);
 constexpr int DOWN = WARP_ROWS / 16, ACROSS = WARP_COLUMNS / 8;  // a warp's MMAs for one slice: 32 bytes of K
@@ -16,7 +15,7 @@ constexpr int PASS = THREADS / CHUNKS;  // rows that the block copies at once
 constexpr int A_COPIES = ROWS / PASS, COPIES = (ROWS + COLUMNS) / PASS, STAGE_BYTES = (ROWS + COLUMNS) * DEPTH;
 
 static_assert(ROWS % PASS == 0 && COLUMNS % PASS == 0 && PASS % 8 == 0 && WARP_COLUMNS % 32 == 0, "unsupported tile");
-static_assert(STAGES >= 2 && SPREAD <= SLICES && (!TURING || STAGES == 2), "unsupported ring");
+static_assert(STAGES >= 2 && (!TURING || STAGES == 2), "unsupported ring");
 static_assert(OUT::BYTES == 2 || !(HAS_SIDE || HAS_SINK), "only 16-bit outputs have the fused terms");
 
 typedef u32 Sums[DOWN][ACROSS][4];
@@ -52,7 +51,7 @@ struct Loader {
     uint4 held[COPIES];  // Turing cannot copy without waiting, so a stage's bytes wait in registers
 #endif
 
-    // Starts on a job: every stage but the last, and the first part of that.
+    // Starts on a job, with a copy into every stage.
     __device__ void open(const Params& p, const Job& job, u32 ring) {
         const int row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
         a = p.a + (i64)job.top * p.k + job.from, b = p.b + (i64)job.left * p.k + job.from;
@@ -63,19 +62,16 @@ struct Loader {
             offset[i] = own * p.k + 16 * chunk;
         }
         UNROLLED(stage, STAGES) {
-            aim(ring + stage * STAGE_BYTES);
-            UNROLLED(part, stage < STAGES - 1 ? SPREAD : 1) copy(part, 0, 1);
+            fill(ring + stage * STAGE_BYTES);
             if (stage < STAGES - 1) land();
         }
     }
 
-    __device__ void aim(u32 stage) { to = stage + place(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS); }
-
-    // Piece `piece` of `pieces` of one of a stage's SPREAD parts. Past the end of K a stage gets zeros.
-    __device__ void copy(int part, int piece, int pieces) {
-        const int all = SPREAD * pieces, own = part * pieces + piece;
+    // All of a stage's copies go together: spread among the MMAs they were slower. A stage's part past K gets zeros.
+    __device__ void fill(u32 stage) {
         const bool inside = 16 * (int)(threadIdx.x % CHUNKS) < left;
-        UNROLLED(i, COPIES) if (i * all / COPIES == own) {
+        to = stage + place(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
+        UNROLLED(i, COPIES) {
             const u8* const from = (i < A_COPIES ? a : b) + offset[i];
 #if TURING
             held[i] = inside ? __ldcg((const uint4*)from) : uint4{};
@@ -83,10 +79,8 @@ struct Loader {
             copy_async(to + i * PASS * DEPTH, from, left > 0, inside);
 #endif
         }
-        if (own == all - 1) {
-            commit_copies();
-            a += DEPTH, b += DEPTH, left -= DEPTH;
-        }
+        commit_copies();
+        a += DEPTH, b += DEPTH, left -= DEPTH;
     }
 
     __device__ void land() const {
@@ -127,25 +121,25 @@ DEVICE void multiply(Sums& sums, Loader& loader, u32 ring, int depth, int warp_r
     const u32 b_at = place(ROWS + warp_column + lane / 16 * 8 + lane % 8, lane / 8 % 2);
     u32 stage = ring;
     Fragments fragments[2];
-    await_copies<SPREAD == 1 ? STAGES - 1 : STAGES - 2>();
+    await_copies<STAGES - 1>();
     __syncthreads();
     UNROLLED(piece, ACROSS) fragments[0].load(stage + a_at, stage + b_at, 0, piece);
 #pragma unroll 1
     for (; depth > 0; depth -= DEPTH)
         UNROLLED(slice, SLICES) {
             const int next = (slice + 1) % SLICES;  // after the last stage, its operands are never used
+            const u32 spent = stage;
             if (next == 0) {
                 loader.land();
                 await_copies<STAGES - 2>();
                 __syncthreads();
-                loader.aim(stage);
                 stage = stage == ring + (STAGES - 1) * STAGE_BYTES ? ring : stage + STAGE_BYTES;
             }
             UNROLLED(j, ACROSS) {
                 fragments[next % 2].load(stage + a_at, stage + b_at, next, j);
                 fragments[slice % 2].multiply(sums, j);
-                if (next < SPREAD && (j + 1) % (ACROSS / BATCHES) == 0) loader.copy(next, j / (ACROSS / BATCHES), BATCHES);
             }
+            if (next == 0) loader.fill(spent);
         }
     __syncthreads();
 }
@@ -280,12 +274,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) w8a8_gemm_mma(const __g
         if (TURING) loader.open(p, job, ring);  // it waits for its copies, so it gains nothing by starting early
         share.prefetch();
         multiply(sums, loader, ring, job.to - job.from, warp_row, warp_column);
-        if (!TURING && index + gridDim.x < p.jobs) loader.open(p, Job(p, index + gridDim.x), ring);
-        if (SPLITTABLE && p.splits > 1 && !gather(sums, p, index, job.tile)) continue;
-        share.scale();
+        auto open_next = [&] { if (!TURING && index + gridDim.x < p.jobs) loader.open(p, Job(p, index + gridDim.x), ring); };
+        if (ORDER == 0) open_next();
+        const bool last = !SPLITTABLE || p.splits == 1 || gather(sums, p, index, job.tile);
+        if (last) share.scale();
+        if (ORDER == 1) open_next();
+        if (!last) continue;
 #if HAS_SIDE
         share.add_side<OUT>();
 #endif
         share.write<OUT>();
+        if (ORDER == 2) open_next();
     }
 }

@@ -33,8 +33,8 @@ class MmaTile(NamedTuple):
     warp_columns: int
     depth: int
     stages: int
-    spread: int = 1
-    batches: int = 1
+    effort: float  # its time for a multiply-add, as measured on an H100
+    order: int = 0
     splittable: bool = False
 
     @property
@@ -51,15 +51,15 @@ class MmaTile(NamedTuple):
 
 # Each fills the 99 KiB of a GeForce card's multiprocessor, or fits the 64 KiB of Turing's.
 TILES = (
-    MmaTile(128, 256, 64, 64, 128, 2, 2),
-    MmaTile(192, 192, 48, 96, 128, 2, 2),
-    MmaTile(128, 128, 64, 32, 128, 3, 2),
-    MmaTile(64, 128, 32, 32, 128, 4, splittable=True),
+    MmaTile(128, 256, 64, 64, 64, 4, 1.0),
+    MmaTile(192, 192, 48, 96, 64, 4, 1.0),
+    MmaTile(128, 128, 64, 32, 128, 3, 1.08),
+    MmaTile(64, 128, 32, 32, 128, 4, 1.45, splittable=True),
 )
 TURING_TILES = (
-    MmaTile(128, 256, 64, 64, 64, 2),
-    MmaTile(128, 128, 64, 32, 128, 2),
-    MmaTile(64, 128, 32, 32, 128, 2, splittable=True),
+    MmaTile(128, 256, 64, 64, 64, 2, 1.0),
+    MmaTile(128, 128, 64, 32, 128, 2, 1.08),
+    MmaTile(64, 128, 32, 32, 128, 2, 1.45, splittable=True),
 )
 Config = tuple[MmaTile, int]  # and the number of parts that K is split in
 
@@ -69,10 +69,10 @@ def tiles(facts: Card) -> tuple[MmaTile, ...]:
 
 
 def _cost(problem: Gemm, processors: int, config: Config) -> float:
-    """Waves times a job's time, counted in multiply-adds. The weights were fitted on an H100."""
+    """Waves times a job's time. An epilogue takes as long as 512 of K, and passing sums through memory longer."""
     tile, splits = config
-    area, depth = tile.rows * tile.columns, -(-problem.k // (tile.depth * splits)) * tile.depth
-    job = (area + 32 * (tile.rows + tile.columns)) * depth + area * (256 if splits == 1 else 1024 + 128 * splits)
+    depth = -(-problem.k // (tile.depth * splits)) * tile.depth
+    job = tile.rows * tile.columns * (tile.effort * depth + (512 if splits == 1 else 1536 + 128 * splits))
     return -(-tile.count(problem) * splits // processors) * job
 
 

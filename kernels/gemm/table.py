@@ -61,9 +61,9 @@ def example(problem: Gemm, device: torch.device) -> tuple[Any, ...]:
     if static:
         a_scale, b_scale = a_scale[:1].repeat(m), b_scale[:1]
     out = floats(3, m, n)
-    side = (floats(4, m, rank) / rank**0.5, floats(5, n, rank)) if rank else (None, None)
+    t, up = (floats(4, m, rank) / rank**0.5, floats(5, n, rank)) if rank else (None, None)
     epilogue = Epilogue(
-        floats(6, n) if bias else None, *side, floats(7, 2 - m % 2, n) if gate else None, out if residual else None
+        floats(6, n) if bias else None, t, up, floats(7, 2 - m % 2, n) if gate else None, out if residual else None
     )
     return a, a_scale, b, b_scale / k**0.5, epilogue, out
 

@@ -18,8 +18,8 @@ PARAMS = Params(
 )
 Shape = tuple[int, int, int]  # a block's tokens, ranks and warps
 # Each block reads its own copy of `down`. The first tile makes one full wave of an image's 4,000 to 5,000 tokens on a
-# large card; past two waves the larger ones read less.
-TILES = ((40, 32, 16), (64, 32, 8), (48, 64, 8))
+# large card; past eight waves the second, which reads less, is faster on an H100.
+TILES = ((40, 32, 16), (48, 64, 8))
 
 
 def _blocks(tile: Shape, problem: LoraDown) -> int:
@@ -29,7 +29,7 @@ def _blocks(tile: Shape, problem: LoraDown) -> int:
 def configs(problem: LoraDown, card: Card) -> list[Shape]:
     if problem.dtype not in HALF_NAMES or problem.k % 64 or (problem.dtype is torch.bfloat16 and card.sm < 80):
         return []
-    return [TILES[0 if _blocks(TILES[0], problem) <= 2 * card.processors else 1 if problem.rank <= 32 else 2]]
+    return [TILES[problem.rank > 32 and _blocks(TILES[0], problem) > 8 * card.processors]]
 
 
 def source(tile: Shape, problem: LoraDown) -> str:

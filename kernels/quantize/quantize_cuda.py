@@ -87,7 +87,7 @@ def _rows(values: Tensor | None) -> tuple[int, int, int]:
 
 
 def build(shape: Shape, problem: Quantize, device: torch.device) -> Launch:
-    (warps, _, tokens), m = shape, problem.tokens
+    (warps, _, tokens), m, width = shape, problem.tokens, problem.width
     function = driver.Function(source(shape, problem), "w8a8_quantize", device, 32 * warps * tokens, overlap=True)
     start = function.bind(-(-m // tokens), PARAMS)
     new_codes = allocator((m, problem.features), problem.codes, device)
@@ -114,4 +114,8 @@ def build(shape: Shape, problem: Quantize, device: torch.device) -> Launch:
         )  # fmt: skip
         return codes, scales
 
+    def by_address(x: int, codes: int, scales: int) -> None:
+        start(x, 0, 0, 0, 0, codes, scales, width, 0, 0, 0, m, m, m, 0.0, 0.0)
+
+    vars(launch).update(by_address=by_address)
     return launch

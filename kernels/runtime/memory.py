@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,12 +16,12 @@ CHUNK_ELEMENTS = 1 << 24  # bounds the float32 temporaries of every torch path, 
 _allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)  # type: ignore[attr-defined]
 
 
-def allocator(shape: tuple[int] | tuple[int, int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """Makes uninitialised vectors or matrices. A layer needs three, and `torch.empty` costs as much as a launch."""
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """Makes uninitialised contiguous tensors. A layer needs three, and `torch.empty` costs as much as a launch."""
     general = partial(torch.empty, shape, dtype=dtype, device=device)
     if _allocate is None or device.type != "cuda":
         return general
-    direct = partial(_allocate, shape, (shape[-1], 1) if len(shape) == 2 else (1,), dtype)
+    direct = partial(_allocate, tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), dtype)
     if torch.cuda.device_count() == 1:
         return direct
     return lambda: direct() if device.index == torch._C._cuda_getDevice() else general()

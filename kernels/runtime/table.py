@@ -15,7 +15,11 @@ from torch import Tensor
 from .device import card
 from .reasons import Reason
 
-Launch = Callable[..., Any]  # takes the operands, in the order of the operation's reference
+Launch = Callable[..., Any]
+"""Takes the operands, in the order of the operation's reference.
+
+A CUDA kernel's may have an attribute `by_address`: its plainest case, for the addresses of contiguous, aligned tensors.
+"""
 
 
 class Role(Enum):

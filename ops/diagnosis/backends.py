@@ -108,7 +108,7 @@ class Layer:
         except UnfitShapeError as error:
             return Finding(backend, scheme, UNAVAILABLE, str(error), "Try another --shape.")
         call = Call(Quantize(len(self.x), fmt.in_features, self.dtype), self.device, bias=True)
-        run, route = plan_call(fmt, backend, call)
+        run, route, _ = plan_call(fmt, backend, call)
         if route.backend != backend:
             return Finding(backend, scheme, *_not_running(next(iter(route.passed_over.values())), self.device))
         weight = quantize(self.w * magnitude_mask(self.w) if fmt.sparse else self.w, fmt)

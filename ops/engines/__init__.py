@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ..schemes.int8 import W8A8_SCHEMES
 from ..schemes.weight_only import BITS
 from ..select import NoKernelError
 from ..weights import WeightFormat
-from .base import Call, Engine, Planner, Run
+from .base import Call, Direct, Engine, Planner, Run
 from .float_input import plan_dequant, plan_sparse_weight_only, plan_unpacking, plan_weight_only
 from .quantized_input import plan_block, plan_fp8, plan_int8, plan_sparse
 
@@ -56,7 +57,13 @@ class Route(NamedTuple):
         return "; ".join(f"not {backend}: {reason}" for backend, reason in self.passed_over.items())
 
 
-def plan_call(fmt: WeightFormat, backend: str, call: Call) -> tuple[Run, Route]:
+class Plan(NamedTuple):
+    run: Run
+    route: Route
+    direct: Callable[[tuple[int, ...]], Direct] | None
+
+
+def plan_call(fmt: WeightFormat, backend: str, call: Call) -> Plan:
     """Select, compile and check all that a call needs, from `backend` down. A fallback is logged once."""
     passed_over: dict[str, Reason] = {}
     for engine in ENGINES:
@@ -73,5 +80,5 @@ def plan_call(fmt: WeightFormat, backend: str, call: Call) -> tuple[Run, Route]:
         if passed_over:
             warn_once(f"using {engine.backend}, {route.why}")
             warnings.insert(0, f"Fell back to {engine.backend} ({route.why}).")
-        return run, route._replace(warnings=tuple(warnings))
+        return Plan(run, route._replace(warnings=tuple(warnings)), planner.direct)
     raise AssertionError("dequant runs everything")

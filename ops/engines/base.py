@@ -22,6 +22,9 @@ There is at least one token. The bias and the side branch are in the feed's dtyp
 has dealt with `input_gain` and `basis`, and has put the weight's stored correction into `side`.
 """
 
+Direct = Callable[[Tensor, QuantWeight, "Tensor | None"], "Tensor | None"]
+"""(x, weight, bias) -> [..., N] for a call with nothing fused, or None if the tensors need the `Run`."""
+
 
 class Call(NamedTuple):
     """All that a plan depends on, besides the weight's format."""
@@ -40,6 +43,7 @@ class Planner:
     def __init__(self, fmt: WeightFormat, call: Call) -> None:
         self.format, self.call = fmt, call
         self.selections: list[Selection] = []
+        self.direct: Callable[[tuple[int, ...]], Direct] | None = None  # makes one for the result's shape
 
     def require(self, obstacle: Reason | None) -> None:
         if obstacle is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from ..schemes.block import TILED
 from ..schemes.fp8 import E4M3, E5M2
 from ..select import NoKernelError
 from ..weights import LowRank, QuantWeight
-from .base import Planner, Run, unfused
+from .base import Call, Direct, Planner, Run, unfused
 from .float_input import plan_unpacking
 
 FEW_TOKENS = 16  # up to here a W8A8 layer is faster with its input left in float
@@ -95,6 +96,31 @@ def _assemble(
     return run if fused else unfused(run)
 
 
+def _direct(call: Call, quantize: Launch, gemm: Launch, shape: tuple[int, ...]) -> Direct:
+    """Two launches and two allocations. A small layer's time is the host's, and records and views would double it."""
+    (m, k, dtype, *_), index = call.input, -1 if call.device.index is None else call.device.index
+    new_scratch, new_out = allocator((m * (k + 4),), torch.int8, call.device), allocator(shape, dtype, call.device)
+
+    def direct(x: Tensor, weight: QuantWeight, bias: Tensor | None) -> Tensor | None:
+        b, b_scale, bias_at = weight.codes, weight.scale, 0
+        if bias is not None:
+            bias_at = (
+                bias.data_ptr() if bias.dtype is dtype and bias.get_device() == index and bias.is_contiguous() else 1
+            )
+        x_at, b_at = x.data_ptr(), b.data_ptr()
+        if (x_at | b_at | bias_at) & 15 or b.get_device() != index or b_scale.dtype is not torch.float32:
+            return None
+        if not (x.is_contiguous() and b.is_contiguous() and b_scale.is_contiguous()):
+            return None
+        scratch, y = new_scratch(), new_out()
+        a_at = scratch.data_ptr()
+        quantize(x_at, a_at, a_at + m * k)
+        gemm(a_at, a_at + m * k, b_at, b_scale.data_ptr(), b_scale.numel() > 1, bias_at, y.data_ptr())
+        return y
+
+    return direct
+
+
 def _input_scale(weight: QuantWeight) -> Tensor:
     if weight.input_scale is None:
         raise ValueError("An fp8_static layer has no input scale. Calibrate it, or use fp8_dynamic.")
@@ -122,8 +148,11 @@ def plan_int8(planner: Planner, backend: str = "tc") -> Run:
         return few
     product = _pick_product(planner, GEMM, backend)
     expand = planner.pick(EXPAND, Expand(fmt.out_features, fmt.in_features)) if fmt.sparse else None
-    dense = _assemble(planner, product, planner.quantizer(rotation=fmt.rotation), per_token_int8=True)
+    quantize = planner.quantizer(rotation=fmt.rotation)
+    dense = _assemble(planner, product, quantize, per_token_int8=True)
     if expand is None:
+        if hasattr(quantize, "by_address") and hasattr(product[0], "by_address"):
+            planner.direct = partial(_direct, planner.call, quantize.by_address, product[0].by_address)
         return dense
     return lambda feed, weight, *rest: dense(
         feed, replace(weight, codes=expand(weight.codes.contiguous(), _meta(weight))), *rest

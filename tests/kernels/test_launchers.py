@@ -9,6 +9,10 @@ from comfyui_w8a8.kernels.quantize.prologue import Prologue
 from comfyui_w8a8.kernels.runtime import driver
 from comfyui_w8a8.kernels.runtime.params import Params
 from comfyui_w8a8.kernels.weight_only.packing import Layout
+from comfyui_w8a8.ops import select
+from comfyui_w8a8.ops.runner import Runner
+from comfyui_w8a8.ops.schemes import plan_format
+from comfyui_w8a8.ops.weights import QuantWeight
 from support.kernels import CARDS, Row, pretend
 
 M, N, K = 300, 544, 640
@@ -147,3 +151,28 @@ def test_weight_only(launched):
     assert product == weight | at(x=x, bias=bias, out=out) | {"x_stride": 2 * (K + 8), "m": 19, "n": N, "blocks": 34}
     sizes = {"first": 7, "rows": 100, "k": K, "row_bytes": K // 2, "e5m2": 0, "blocks": 170}
     assert decoding == weight | at(out=rows) | sizes
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89"])
+def test_a_warm_plain_layer_sends_the_same_fields_by_its_shorter_way(launched, monkeypatch, arch):
+    pretend(monkeypatch, CARDS[arch])
+    monkeypatch.setattr(select, "_self_check", lambda *_: None)
+    monkeypatch.setenv("W8A8_AUTOTUNE", "0")
+    fmt, x, bias = plan_format("int8_convrot", N, K), half(3, 100, K), half(N)
+    runner, weight = Runner("", fmt), QuantWeight(fmt, codes(N, K), torch.ones(N, 1))
+    runner(x, weight, bias)
+    with monkeypatch.context() as warm:
+        warm.setattr(runner, "run", None)
+        y = runner(x, weight, bias)
+    first_quantizer, first_gemm, quantizer, gemm = launched
+    a = gemm["a"] if arch == "sm_89" else gemm["a"][0]
+    assert (a, gemm["a_scale"], gemm["out"]) == (quantizer["codes"], quantizer["scales"], y.data_ptr())
+    assert quantizer["scales"] - quantizer["codes"] == M * K and y.shape == (3, 100, N)
+    temporary = dict.fromkeys(("codes", "scales", "eps", "a", "a_scale", "out", "partials", "finished"))
+    assert (quantizer | temporary, gemm | temporary) == (first_quantizer | temporary, first_gemm | temporary)
+
+    # Tensors that it cannot take as they are go the long way.
+    runner(half(3, 100, 2 * K)[..., :K], weight, bias)
+    assert launched[-2]["x_stride"] == 2 * K
+    runner(x, weight, wide := bias.float())
+    assert launched[-1]["bias"] != wide.data_ptr()
