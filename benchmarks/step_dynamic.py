@@ -66,6 +66,7 @@ def run() -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    start_comfyui()
-    for model_name in sys.argv[1].split(","):
-        print(json.dumps(measure(model_name, sys.argv[2].split(","))), flush=True)
+    model_names, variant_names = (argument.split(",") for argument in sys.argv[1:])
+    start_comfyui()  # which takes over sys.argv
+    for model_name in model_names:
+        print(json.dumps(measure(model_name, variant_names)), flush=True)

@@ -274,16 +274,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) w8a8_gemm_mma(const __g
         if (TURING) loader.open(p, job, ring);  // it waits for its copies, so it gains nothing by starting early
         share.prefetch();
         multiply(sums, loader, ring, job.to - job.from, warp_row, warp_column);
-        auto open_next = [&] { if (!TURING && index + gridDim.x < p.jobs) loader.open(p, Job(p, index + gridDim.x), ring); };
-        if (ORDER == 0) open_next();
-        const bool last = !SPLITTABLE || p.splits == 1 || gather(sums, p, index, job.tile);
-        if (last) share.scale();
-        if (ORDER == 1) open_next();
-        if (!last) continue;
+        if (!TURING && index + gridDim.x < p.jobs) loader.open(p, Job(p, index + gridDim.x), ring);
+        if (SPLITTABLE && p.splits > 1 && !gather(sums, p, index, job.tile)) continue;
+        share.scale();
 #if HAS_SIDE
         share.add_side<OUT>();
 #endif
         share.write<OUT>();
-        if (ORDER == 2) open_next();
     }
 }

@@ -34,7 +34,6 @@ class MmaTile(NamedTuple):
     depth: int
     stages: int
     effort: float  # its time for a multiply-add, as measured on an H100
-    order: int = 0
     splittable: bool = False
 
     @property
@@ -53,13 +52,13 @@ class MmaTile(NamedTuple):
 TILES = (
     MmaTile(128, 256, 64, 64, 64, 4, 1.0),
     MmaTile(192, 192, 48, 96, 64, 4, 1.0),
-    MmaTile(128, 128, 64, 32, 128, 3, 1.08),
-    MmaTile(64, 128, 32, 32, 128, 4, 1.45, splittable=True),
+    MmaTile(128, 128, 64, 64, 128, 3, 1.1),
+    MmaTile(64, 128, 64, 32, 128, 4, 1.4, splittable=True),
 )
 TURING_TILES = (
     MmaTile(128, 256, 64, 64, 64, 2, 1.0),
-    MmaTile(128, 128, 64, 32, 128, 2, 1.08),
-    MmaTile(64, 128, 32, 32, 128, 2, 1.45, splittable=True),
+    MmaTile(128, 128, 64, 32, 128, 2, 1.1),
+    MmaTile(64, 128, 32, 32, 128, 2, 1.4, splittable=True),
 )
 Config = tuple[MmaTile, int]  # and the number of parts that K is split in
 
@@ -97,7 +96,7 @@ def source(config: Config, problem: Gemm) -> str:
         FP8=problem.codes.is_floating_point,
         HAS_SIDE=problem.rank > 0,
         HAS_SINK=problem.sink,
-        **{name.upper(): value for name, value in tile._asdict().items()},
+        **{name.upper(): value for name, value in tile._asdict().items() if name != "effort"},
     )
 
 
