@@ -12,8 +12,14 @@ from ..eager import EagerRunner
 from ..schemes import dequantize
 from ..weights import LowRank, QuantWeight, WeightFormat
 
+# Written out, because torch before 2.7 infers none from a builtin `list`.
+_SCHEMA = (
+    "(Tensor x, Tensor?[] tensors, Tensor? bias, Tensor? down, Tensor? up, str fmt, str backend, str situ, "
+    "str? input_act) -> Tensor"
+)
 
-@torch.library.custom_op("w8a8::linear", mutates_args=())
+
+@torch.library.custom_op("w8a8::linear", mutates_args=(), schema=_SCHEMA)
 def linear_op(
     x: Tensor,
     tensors: list[Tensor | None],

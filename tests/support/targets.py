@@ -64,6 +64,15 @@ def _compile(launcher, args, arch):
     }
 
 
+def _leave_amd_code_unlinked():
+    """Older Tritons link it with ROCm's own linker, which is not here. Only the assembly is read."""
+    from triton.backends import backends
+
+    amd = backends["amd"].compiler
+    if hasattr(amd, "path_to_rocm_lld"):
+        amd.hash, amd.make_hsaco = lambda _: "unlinked", staticmethod(lambda *_: b"")
+
+
 def _main(path, name, *archs):
     sys.path.append(str(Path(__file__).parents[1]))
     from support import bootstrap
@@ -72,6 +81,7 @@ def _main(path, name, *archs):
     from comfyui_w8a8.kernels.runtime import device, triton_launch
     from support.kernels import CARDS
 
+    _leave_amd_code_unlinked()
     records = {}
     device._read_card = lambda _: CARDS[arch]
     triton_launch.Launcher.__call__ = lambda self, _, grid, *args: records[arch].append(_compile(self, args, arch))
