@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 from functools import cache
 
@@ -12,6 +13,7 @@ from . import nvrtc
 from .device import Card, card, disabled
 from .reasons import Kind, Reason
 
+OLDEST_TRITON = (3, 3)  # which torch 2.7 brings
 _NVIDIA_FROM = {75: "the RTX 20 series", 80: "the RTX 30 series"}
 
 
@@ -63,10 +65,14 @@ def triton_obstacle(device: torch.device) -> Reason | None:
 def _triton_import_obstacle() -> Reason | None:
     try:
         triton = importlib.import_module("triton")
+        version = triton.__version__  # an uninstall can leave an empty folder, which imports
     except Exception as error:  # a broken install raises OSError or RuntimeError as often as ImportError
         package = "triton-windows" if sys.platform == "win32" else "triton"
         remedy = f"install the {package} release that matches your torch"
         return Reason(Kind.MISSING, f"Triton cannot be imported ({error})", remedy)
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
+        text = "the kernels need Triton {}.{} or later, and this is {}".format(*OLDEST_TRITON, version)
+        return Reason(Kind.MISSING, text, "use torch 2.7 or later, with the Triton release that matches it")
     try:
         if torch.cuda.is_available():
             triton.runtime.driver.active.get_current_target()  # builds Triton's own C module, as every kernel will

@@ -50,8 +50,10 @@ def launches(card):
 
 
 @pytest.fixture(scope="module")
-def records():
-    return targets.compile_all(launches, ARCHS)
+def records(request):
+    """For the cards whose tests were selected."""
+    archs = [item.callspec.params["arch"] for item in request.session.items if item.module is request.module]
+    return targets.compile_all(launches, archs)
 
 
 @pytest.mark.parametrize("arch", ARCHS)
