@@ -45,7 +45,11 @@ def cuda_obstacle(device: torch.device, sm: int = 75) -> Reason | None:
 
 
 def ampere_obstacle(device: torch.device) -> Reason | None:
-    return cuda_obstacle(device, 80)
+    """For the 2:4 kernels. NVRTC before 12.5 does not know their `mma.sp::ordered_metadata`."""
+    reason, cuda = cuda_obstacle(device, 80), torch.version.cuda
+    if reason is None and cuda and tuple(map(int, cuda.split(".")[:2])) < (12, 5):
+        return Reason(Kind.MISSING, f"the 2:4 kernels do not compile with CUDA {cuda}", "use a torch for 12.6 or later")
+    return reason
 
 
 def hopper_obstacle(device: torch.device) -> Reason | None:

@@ -43,3 +43,13 @@ def test_an_old_triton_stops_only_the_triton_kernels(monkeypatch, version, old):
     reason = obstacles.triton_obstacle(kernels.DEVICE)
     assert (reason and reason.text) == (f"the kernels need Triton 3.3 or later, and this is {version}" if old else None)
     assert obstacles.nvidia_obstacle(kernels.DEVICE) is None
+
+
+@pytest.mark.parametrize(("cuda", "old"), [("11.8", True), ("12.4", True), ("12.6", False), ("13.0", False)])
+def test_an_old_cuda_stops_only_the_sparse_kernels(monkeypatch, cuda, old):
+    kernels.pretend(monkeypatch, kernels.CARDS["sm_86"])
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(obstacles.nvrtc, "obstacle", lambda: None)
+    monkeypatch.setattr(obstacles, "disabled", frozenset)
+    assert (f"with CUDA {cuda}" in str(obstacles.ampere_obstacle(kernels.DEVICE))) == old
+    assert obstacles.cuda_obstacle(kernels.DEVICE) is None
