@@ -12,11 +12,10 @@ _PREFIX = re.compile(r"^(model\.)?diffusion_model\.")
 _DECORATION = re.compile(r"""^-\s+|^\[\s*(?=["'])|(?<=["']),?\s*\]$""")  # a bullet, or a pasted list's brackets
 _ENTRY = re.compile(r"(?:[\[{][^\[\]{}]*[\]}]|[^,;\u3001])+")  # commas separate entries, but not inside brackets
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-_SET = re.compile(r"([\[{][^\[\]{}]*\d[^\[\]{}]*[\]}])")  # brackets with a digit in them
+_CLASS = r"\[(?:!?\d+|!\d-\d|(?=[^]]*[a-z_])(?![^]]*\d\d)[\w.!-]+)\]"  # of characters, as in `w[13]` or `[0-9a-f]`
+_INDEX = r"(?:(?<![^.])|(?<=block))(?:\[[1-9]\d{1,3}\](?=[.*])|\[!(?!0\d)[\d-]+\](?=\.))"  # but not as a whole part
+_NUMBERS = re.compile(rf"{_INDEX}|(?!{_CLASS})[\[{{][^\[\]{{}}]*\d[^\[\]{{}}]*[\]}}]")
 _RANGE = re.compile(r"(\d{1,4})(?:\s*(?:[-~\u2010-\u2015\u2212\u301c]|\.\.\.?)\s*(\d{1,4}))?(?:[\s,;|\u3001]+|$)")
-# Classes of characters, as in any glob. Digits in a row are one inside a word (`linear[12]`), and as `[02]` or `[135]`.
-_CLASS = re.compile(r"\[!?(\d+|(\w-\w|[a-z_.]|\d(?=[a-z_])|(?<=[a-z_])\d)+)\]")
-_CLASS_AS_PART = re.compile(r"\[!?(0\d+|(?=\d{3})1?2?3?4?5?6?7?8?9?|(\d-\d){2,}|.*[a-z_].*)\]")
 
 
 def _entries(text: str) -> list[str]:
@@ -35,9 +34,8 @@ def parse_exclude(value: str | Iterable[str] | None) -> tuple[str, ...]:
     if not all(isinstance(part, str) for part in parts):
         raise ValueError(f"exclude takes layer-name globs as text, not {value!r}.")
     entries = [entry for part in parts for entry in _entries(part)]
-    for entry in entries:
-        if "=" in entry:
-            raise ValueError(f"exclude takes layer-name globs alone. Put {entry!r} in overrides.")
+    if rule := next((entry for entry in entries if "=" in entry), None):
+        raise ValueError(f"exclude takes layer-name globs alone. Put {rule!r} in overrides.")
     return tuple(glob for entry in entries if (glob := _word(entry)) and _pattern(glob))
 
 
@@ -54,13 +52,8 @@ def parse_overrides(value: str | Mapping[str, str] | Iterable[tuple[str, str]] |
     return tuple(pairs)
 
 
-def _set_pattern(before: str, text: str, after: str) -> str:
-    """The regular expression for one `_SET`, given the text around it."""
-    whole_part = before.endswith((".", "block")) and after.startswith("." if text[1] == "!" else (".", "*"))
-    if _CLASS.fullmatch(text) and (not whole_part or _CLASS_AS_PART.fullmatch(text)):
-        return translate(text)[:-2]  # less the anchor at its end
-    numbers = text[1:-1].lstrip("!^").strip()
-    if _RANGE.sub("", numbers):
+def _choice(text: str) -> str:
+    if _RANGE.sub("", numbers := text[1:-1].lstrip("!^ ")):
         raise ValueError(f"Cannot read {text!r} in exclude or overrides. Write block numbers as [3], [0,5] or [10-12].")
     bounds = [sorted((int(first), int(last or first))) for first, last in _RANGE.findall(numbers)]
     choice = "|".join(str(number) for low, high in bounds for number in range(low, high + 1))
@@ -70,11 +63,9 @@ def _set_pattern(before: str, text: str, after: str) -> str:
 @cache
 def _pattern(glob: str) -> re.Pattern[str]:
     """Raises ValueError for a set of numbers that it cannot read, so parsing calls it too."""
-    parts = _SET.split(_PREFIX.sub("", glob).removesuffix(".weight").removesuffix(".") + ".")
-    pattern = translate("\0".join(parts[::2]) + "*")
-    for at in range(1, len(parts), 2):
-        pattern = pattern.replace("\0", _set_pattern("." + "".join(parts[:at]), parts[at], parts[at + 1]), 1)
-    return re.compile(pattern)
+    text = _PREFIX.sub("", glob).removesuffix(".weight").removesuffix(".") + ".*"
+    choices = map(_choice, _NUMBERS.findall(text))
+    return re.compile(re.sub("\0", lambda _: next(choices), translate(_NUMBERS.sub("\0", text))))
 
 
 def matches(glob: str, name: str) -> bool:

@@ -27,6 +27,25 @@ _SENSITIVE = {
 # A number that is not the last part: `blocks.3.q` is in a block, `time_mlp.0` is not.
 _IN_BLOCK = re.compile(r"(^|\.)\d+\.")
 
+# Digits that may be one number or a class of characters, as a whole part of a glob.
+_AMBIGUOUS = re.compile(r"(?<![^.])(\[!?)(?=\d\d)(1?2?3?4?5?6?7?8?9?)\](?![^.*])")
+
+
+def _as_meant(option: str, glob: str, layers: Sequence[LayerInfo], warnings: list[str]) -> str:
+    """`blocks.[13]` is block 13, but `mlp.[13]` is 1 and 3 in a model with no `mlp.13`. Warns if nothing matches."""
+    given = glob
+    while found := _AMBIGUOUS.search(glob):
+        exists = any(matches(glob[: found.start()] + found[2], layer.name) for layer in layers)
+        numbers = f"{found[2]}," if exists else ",".join(found[2])
+        glob = f"{glob[: found.start()]}{found[1]}{numbers}]{glob[found.end() :]}"
+    meant = glob.replace(",]", "]")
+    if not any(matches(glob, layer.name) for layer in layers):
+        hint = "" if "*" in given else f" To match a part of a name, write '*{given}*'."
+        warnings.append(f"{option}: {given!r} matches no linear layer.{hint}")
+    elif meant != given.replace(",]", "]"):
+        warnings.append(f"{option}: the model has no such number as in {given!r}, so it was read as {meant!r}.")
+    return glob
+
 
 def _sensitive(layer: LayerInfo, has_blocks: bool) -> str:
     name = layer.name.lower()
@@ -77,12 +96,9 @@ def plan_layers(layers: Sequence[LayerInfo], options: Options) -> tuple[list[Lay
     numbered blocks hold most of the weights, the built-in rule keeps everything outside them in float.
     """
     balance = sum(n * k * (1 if _IN_BLOCK.search(name) else -1) for name, n, k, _ in layers)
-    globs = [("exclude", glob) for glob in options.exclude] + [("overrides", glob) for glob, _ in options.overrides]
-    warnings = [
-        f"{option}: {glob!r} matches no linear layer."
-        + ("" if "*" in glob else f" To match a part of a name, write '*{glob}*'.")
-        for option, glob in globs
-        if not any(matches(glob, layer.name) for layer in layers)
-    ]
+    warnings: list[str] = []
+    exclude = tuple(_as_meant("exclude", glob, layers, warnings) for glob in options.exclude)
+    overrides = tuple((_as_meant("overrides", glob, layers, warnings), scheme) for glob, scheme in options.overrides)
+    options = replace(options, exclude=exclude, overrides=overrides)
     plans = choose_pruned([_plan_layer(layer, options, balance > 0) for layer in layers], options, warnings)
     return meet_target(plans, options, warnings), warnings

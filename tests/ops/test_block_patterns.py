@@ -4,6 +4,9 @@ import pytest
 
 from comfyui_w8a8.ops.convert import globs
 from comfyui_w8a8.ops.convert.globs import matches, parse_exclude, parse_overrides
+from comfyui_w8a8.ops.convert.layers import LayerInfo
+from comfyui_w8a8.ops.convert.options import Options
+from comfyui_w8a8.ops.convert.policy import plan_layers
 
 BLOCKS = range(24)
 
@@ -21,9 +24,8 @@ def picked(text, names):
         (["[10;12]", "[10,12,]", "[10\u300112]", "[10\uff0c12]", "[10|12]", "1[02]"], [10, 12]),
         (["[!10-12]", "[^10-12]"], [*range(10), *range(13, 24)]),
         (["[!0]", "[!0]*"], [*range(1, 24)]),
-        (["[135]", "[1,3,5]"], [1, 3, 5]),
+        (["[1,3,5]"], [1, 3, 5]),
         (["[02]"], [0, 2]),
-        (["[0-15-6]"], [0, 1, 5, 6]),
         (["[12][0-9]", "[12]?", "[0-9][0-9]"], [*range(10, 24)]),
         (["[100]"], []),
     ],
@@ -43,12 +45,36 @@ def test_digits_inside_a_word_are_characters():
     assert picked("blocks.block[12]", ["blocks.block1.q", "blocks.block12.q"]) == ["blocks.block12.q"]
 
 
-@pytest.mark.parametrize("numbers", ["[10:12]", "[10 to 12]", "[10-]", "[-1]", "[1.5]", "{0..9..2}", "[0-99999]"])
+@pytest.mark.parametrize(
+    "numbers", ["[10:12]", "[10 to 12]", "[10-]", "[-1]", "[1.5]", "{0..9..2}", "[0-99999]", "[0-15-6]"]
+)
 def test_other_spellings_are_refused_when_parsed(numbers):
     with pytest.raises(ValueError, match="Write block numbers as"):
         parse_exclude(f"blocks.{numbers}")
     with pytest.raises(ValueError, match="Write block numbers as"):
         parse_overrides(f"blocks.{numbers} = float")
+
+
+@pytest.mark.parametrize(
+    ("glob", "blocks", "parts", "read_as"),
+    [
+        ("blocks.[13]", [13], [0, 1, 2, 3], ""),
+        ("*.mlp.[02]", BLOCKS, [0, 2], ""),
+        ("*.mlp.[13]", BLOCKS, [1, 3], "*.mlp.[1,3]"),
+        ("*.mlp.[!13]", BLOCKS, [0, 2], "*.mlp.[!1,3]"),
+        ("blocks.[135]", [1, 3, 5], [0, 1, 2, 3], "blocks.[1,3,5]"),
+        ("blocks.[13].mlp.[13]", [13], [1, 3], "blocks.[13].mlp.[1,3]"),
+        ("blocks.[12].ml[op].[0-1]", [12], [0, 1], ""),
+    ],
+)
+def test_the_model_tells_a_number_from_a_class_of_digits(glob, blocks, parts, read_as):
+    layers = [LayerInfo(f"blocks.{block}.mlp.{part}", 256, 256) for block in BLOCKS for part in range(4)]
+    for options in (Options.of(exclude=glob), Options.of(overrides=f"{glob} = float")):
+        plans, warnings = plan_layers(layers, options)
+        assert [plan.name for plan in plans if not plan.format] == [
+            f"blocks.{b}.mlp.{p}" for b in blocks for p in parts
+        ]
+        assert [warning.partition("read as ")[2] for warning in warnings] == ([f"{read_as!r}."] if read_as else [])
 
 
 def test_each_of_many_patterns_is_translated_once(monkeypatch):
