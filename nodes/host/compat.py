@@ -53,6 +53,11 @@ _buffers = _module_with("comfy.memory_management", "vram_aligned_size", "interpr
 _recorder = _module_with("comfy.model_prefetch", "pause_malloc_graph")
 
 
+def asks_for_float_input(layer: Any) -> bool:
+    """Whether the layer's file asks for a full-precision matmul."""
+    return bool(getattr(layer, "_full_precision_mm_config", False))
+
+
 # Dynamic VRAM gives each layer a fixed range of addresses, `_v`, whose pages it fills on use and may evict when idle.
 
 

@@ -16,6 +16,7 @@ from ...ops.device_types import device_holds
 from ...ops.linear_layers import linear_layers
 from ...ops.weights import QuantWeight, WeightFormat
 from .combined import is_group
+from .compat import asks_for_float_input
 from .layer import unhooked
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -53,13 +54,13 @@ def stored_int8(layer: Any) -> QuantWeight | None:
     scale = params.scale.float()
     scheme = "int8_convrot" if rotation else "int8_tensor" if scale.numel() == 1 else "int8_row"
     fmt = WeightFormat(scheme, layer.out_features, layer.in_features, rotation)
-    return QuantWeight(fmt, weight._qdata, scale.reshape(()) if scale.numel() == 1 else scale.reshape(-1, 1))
+    return QuantWeight(fmt, _codes(weight), scale.reshape(()) if scale.numel() == 1 else scale.reshape(-1, 1))
 
 
 def float_weight(layer: Any, device: torch.device) -> Tensor:
     """The layer's [N, K] weight, decoded if it has a scale. It is on `device`, unless that lacks its type."""
     weight: Tensor = layer.weight.detach()
-    if device_holds(device, (weight._qdata if isinstance(weight, QuantizedTensor) else weight).dtype):
+    if device_holds(device, (_codes(weight) if isinstance(weight, QuantizedTensor) else weight).dtype):
         weight = weight.to(device)
     return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
 
@@ -74,11 +75,11 @@ def weight_bytes(layer: Any) -> int:
 
 def is_flagged_fp8(layer: Any) -> bool:
     """Whether its file asks for a full-precision matmul. For FP8 that is set against FP8 activations, not INT8 ones."""
-    return _asks_for_float_input(layer) and _has_layout(layer.weight, TensorCoreFP8Layout)
+    return asks_for_float_input(layer) and _has_layout(layer.weight, TensorCoreFP8Layout)
 
 
-def _asks_for_float_input(layer: Any) -> bool:
-    return bool(getattr(layer, "_full_precision_mm_config", False))
+def _codes(weight: QuantizedTensor) -> Tensor:
+    return weight.state_dict()[""]  # type: ignore[no-any-return]
 
 
 def _has_layout(weight: Any, layout: type) -> bool:
@@ -106,12 +107,12 @@ def _obstacle(layer: Any, tied: bool) -> str:
 def _quantized_obstacle(layer: Any) -> str:
     weight = layer.weight
     if not (_has_layout(weight, TensorWiseINT8Layout) or _has_layout(weight, TensorCoreFP8Layout)):
-        return f"left to ComfyUI in its stored format ({getattr(layer, 'quant_format', weight._layout_cls)})"
+        return f"left to ComfyUI in its stored format ({getattr(layer, 'quant_format', weight.layout_cls.__name__)})"
     if getattr(weight.params, "transposed", False) or getattr(weight.params, "tiled", False):
         return "left to ComfyUI, which has reordered its codes"
     if getattr(layer, "pre_quant_scale", None) is not None:
         return "left to ComfyUI, which scales its input"
-    flagged_int8 = _asks_for_float_input(layer) and not is_flagged_fp8(layer)
+    flagged_int8 = asks_for_float_input(layer) and not is_flagged_fp8(layer)
     return "its file asks for a full-precision matmul" if flagged_int8 else ""
 
 
