@@ -75,6 +75,7 @@ class Checkpoint:
     comfy_layers: dict[str, str] = field(default_factory=dict)  # among `tensors`, those left to ComfyUI, by format
     stay_float: dict[str, str] = field(default_factory=dict)  # weights that must not be quantized, with the reason
     decoded: list[str] = field(default_factory=list)  # among `tensors`, those that the file holds as codes and a scale
+    unused: set[str] = field(default_factory=set)  # what a model turned out to have no place for
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stock_opens: bool = True  # ComfyUI's loaders find these tensors in the file, in these shapes

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..text import examples
 from .container import CheckpointError, Entry
 from .contents import Checkpoint, is_weight
+from .names import is_token_table
 
 # The lowest positive bit pattern that is NaN or infinite. torch has no reductions for these types.
 _FIRST_NOT_FINITE = {torch.float8_e4m3fn: 0x7F, torch.float8_e5m2: 0x7C}
@@ -40,13 +41,15 @@ def check_values(checkpoint: Checkpoint, skip: Container[str] = (), most_bytes: 
 
 def zero_warnings(checkpoint: Checkpoint) -> list[str]:
     """Download tools give a file its whole size first. A gap longer than a weight covers the end of one."""
-    blank = [key for key, entry in _large_parts(checkpoint) if is_weight(key) and entry.ends_in_zeros()]
+    weights = ((key, entry) for key, entry in _large_parts(checkpoint) if is_weight(key) and not is_token_table(key))
+    blank = [key for key, entry in weights if entry.ends_in_zeros()]
     blank += [key for key, layer in checkpoint.layers.items() if not layer.fields["scale"].read().any()]
     if not blank:
         return []
     return [
         f"{checkpoint.path.name} has only zeros in all or part of {examples(dict.fromkeys(blank))}. "
-        "An unfinished download looks like this; compare the file's hash with the published one."
+        "Pruned and untrained layers look like this, but so does an unfinished download; compare the file's hash with "
+        "the published one."
     ]
 
 

@@ -50,13 +50,12 @@ def check_extras(extras: Mapping[str, Entry], described: bool) -> list[str]:
     return harmless
 
 
-def check_stray_codes(checkpoint: Checkpoint) -> None:
+def check_stray_codes(checkpoint: Checkpoint, network: str) -> None:
     """Refuse a matrix of bytes that belongs to no layer: it can only be a weight, under a name that is not known."""
     for key, entry in checkpoint.tensors.items():
         name, _, word = key.rpartition(".")
-        is_codes = (
-            entry.dtype in (torch.int8, torch.uint8) and len(entry.shape) > 1 and not re.search("mask|bias", word)
-        )
+        fits = len(entry.shape) == 2 or (len(entry.shape) > 2 and key.startswith(network))  # not a preview picture
+        is_codes = entry.dtype in (torch.int8, torch.uint8) and fits and name and not re.search("mask|bias", word)
         if is_codes and f"{name}.weight" not in checkpoint.comfy_layers:
             cause = f"tensor {key} holds {entry.dtype} codes in a layout that this pack cannot decode; {REMEDY}"
             raise CheckpointError(checkpoint.path, cause)

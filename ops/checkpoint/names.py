@@ -21,6 +21,7 @@ _RENAMED = (
     "noise_refiner.0.attention.to_k.weight",
     "down_blocks.0.resnets.0.time_emb_proj.weight",
 )
+_TOKEN_TABLE = re.compile(r"(^|\.)(shared|embed_tokens|token_embedding|lm_head)\.weight$")
 _TURBO_BRANCH = ".attn_op.local_attn.proj_l."
 
 
@@ -65,6 +66,11 @@ def is_adapter(names: Collection[str]) -> bool:
 def stock_renames(names: Collection[str]) -> bool:
     """Whether ComfyUI maps these unprefixed names to its own. It then keeps weights and biases, and drops scales."""
     return any(key in names for key in _RENAMED)
+
+
+def is_token_table(name: str) -> bool:
+    """Whether it has a row for each token. Such a table may hold values in the hundreds, and end in rows of zeros."""
+    return bool(_TOKEN_TABLE.search(name))
 
 
 def is_turbo_branch(name: str) -> bool:

@@ -30,6 +30,12 @@ def translate_keys(checkpoint: Checkpoint, folder: Path) -> dict[str, str]:
     """Rename codes and scales to `weight` and `weight_scale`, in place. Gives the tool of each such layer."""
     tensors, tools = checkpoint.tensors, {}
     for found in filter(None, map(_ANY_REFUSED.fullmatch, tensors)):
+        if (
+            found[0].endswith(".W_q")
+            and f"{found[1]}.nbits" not in tensors
+            and tensors[found[0]].dtype.is_floating_point
+        ):
+            continue  # a model's own query projection
         form = next(form for at, form in enumerate(_REFUSED) if found[f"t{at}"])
         raise CheckpointError(checkpoint.path, f"it is in {form}, which this pack cannot decode; {REMEDY}", found[1])
     sdnq = [key.removesuffix(".scale") for key in tensors if _is_sdnq_scale(key, tensors)]

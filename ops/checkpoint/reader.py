@@ -15,7 +15,7 @@ from .contents import Checkpoint, LayerError, Stock, StoredLayer, layer_name
 from .damage import zero_warnings
 from .layouts import FP8_FORMATS, INT8_FORMATS, NATIVE_FP8, PART_KEYS, SCALE_KEYS, TURBO_KEYS, read_scale, recognise
 from .leftovers import ACTIVATION_RANGE, attached, changes_codes, check_extras, check_stray_codes
-from .names import is_adapter, is_turbo_branch, network_prefix, without_wrappers
+from .names import is_adapter, is_token_table, is_turbo_branch, network_prefix, without_wrappers
 from .other_tools import translate_keys
 from .pack_layout import FIELD_KEYS, PACK_FORMAT, recognise_pack
 
@@ -36,6 +36,12 @@ def read_checkpoint(file: TensorFile, host_formats: Collection[str] = COMFY_FORM
         raise CheckpointError(file.path, "it holds no tensors")
     if is_adapter(file.entries):
         raise CheckpointError(file.path, "this is a LoRA, not a model; apply it to a model with a LoRA loader")
+    if any(key.endswith(".codes") and f"{key.removesuffix('codes')}format" in file.entries for key in file.entries):
+        raise CheckpointError(
+            file.path,
+            "this is the state dict of a module with QuantLinear layers. Give it to load_state_dict of a module that "
+            "was quantized with the same options; save_quantized then writes a model file",
+        )
     return _Reader(file, host_formats).read()
 
 
@@ -70,7 +76,7 @@ class _Reader:
                         raise LayerError(f"it has a {word} but its weight is missing")
         except LayerError as error:
             raise CheckpointError(result.path, str(error), layer_name(name)) from error
-        check_stray_codes(result)
+        check_stray_codes(result, self.prefix)
         self._check_lost_rotations()
         if key := self._fp8_without_its_scale():
             cause = "its weight is scaled FP8 but its scale is missing, so it cannot be decoded"
@@ -96,11 +102,11 @@ class _Reader:
             )
 
     def _fp8_without_its_scale(self) -> str:
-        """The key of a weight that passes for a plain cast but holds codes. Text encoders do have such large values."""
+        """The key of a weight that passes for a plain cast but holds codes."""
         plain = {
             key: entry
             for key, entry in self.result.matrices().items()
-            if entry.dtype in _FP8 and entry.numel and key.startswith(self.prefix)
+            if entry.dtype in _FP8 and entry.numel and key.startswith(self.prefix) and not is_token_table(key)
         }
 
         def holds_codes(key: str) -> bool:

@@ -47,8 +47,8 @@ class Saved:
             opens = f"Only {reader} opens it: {self.pack_layers} layers are in a form that ComfyUI cannot read."
         elif self.stock != Stock.OPENS:
             opens = (
-                f"This is {self.kind.name}. ComfyUI reads quantized layers only in diffusion models and large text "
-                "encoders; give it the float file of any other."
+                f"This is {self.kind.name}. ComfyUI reads quantized layers only in the diffusion models that it "
+                "detects and in large text encoders, so it may not open this file."
             )
         return printable_lines([f"Wrote {self.path} ({format_bytes(self.size)}).", opens])
 

@@ -19,7 +19,7 @@ from .stock import model_kind, verdict
 
 _VERDICTS = {
     "opens": "opens it",
-    "unknown": "reads this layout in diffusion models and large text encoders, and this may be neither",
+    "unknown": "may not open it: it is not among the diffusion models and large text encoders that it is known to read",
     "misreads": "loads it without an error but decodes it wrongly",
     "refuses": "does not open it",
 }

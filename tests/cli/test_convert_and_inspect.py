@@ -46,7 +46,7 @@ def stored(path):
 
 
 def test_convert_quantizes_the_blocks_and_copies_the_rest(w8a8, source, target):
-    assert "Stock ComfyUI opens it" in w8a8("convert", source, target)
+    assert "may not open this file" in w8a8("convert", source, target)  # ComfyUI knows no such architecture
     result, original = stored(target), load_file(source)
     assert result.metadata["license"] == "MIT"
     assert sorted(result.names) == sorted(original) and len(result.layers) == 6
@@ -54,7 +54,7 @@ def test_convert_quantizes_the_blocks_and_copies_the_rest(w8a8, source, target):
     for key, layer in result.layers.items():
         assert 0 < (dequantize(layer.load()) - original[key]).norm() < 0.01 * original[key].float().norm()
     summary = w8a8("inspect", target, "--json")
-    assert summary["layouts"] == {"ComfyUI INT8": 6} and summary["stock_comfyui"] == "opens"
+    assert summary["layouts"] == {"ComfyUI INT8": 6} and summary["stock_comfyui"] == "unknown"
     assert summary["schemes"] == {"int8_convrot": 6, "bfloat16": 2}
 
 
@@ -81,7 +81,7 @@ def test_foreign_int8_is_rewritten_with_its_codes_unless_asked(w8a8, tmp_path, t
     assert "bitsandbytes (3 layers)" in (text := w8a8("inspect", source)) and "does not open it" in text
     assert "already quantized" in w8a8("convert", source, target, "--scheme", "int8_tensor")
     assert torch.equal(load_file(target)[Q], tensors[Q])
-    assert w8a8("inspect", target, "--json")["stock_comfyui"] == "opens"
+    assert w8a8("inspect", target, "--json")["layouts"] == {"ComfyUI INT8": 6}
     w8a8("convert", source, target, "--scheme", "int8_tensor", "--requantize", "--overwrite", "--exclude", "blocks.0")
     assert w8a8("inspect", target, "--json")["schemes"] == {"int8_tensor": 4, "float32": 2, "bfloat16": 2}
     torch.testing.assert_close(load_file(target)[Q], expected[Q])

@@ -71,6 +71,7 @@ def build(checkpoint: Checkpoint) -> tuple[Any, dict[torch.nn.Module, str]]:
     if loaded.missing:
         lacks = f"{checkpoint.path.name} lacks tensors that the model has: {examples(loaded.missing)}."
         checkpoint.warnings.append(f"{lacks} Results are wrong if it uses them.")
+    checkpoint.unused = {*loaded.unexpected}
     checkpoint.warnings += unused_warnings(checkpoint, loaded.unexpected)
     if decoded := sorted(map(layer_name, (checkpoint.layers.keys() & unclaimed) | {*checkpoint.decoded})):
         checkpoint.notes.append(f"Some quantized tensors are no linear layer's, and were decoded: {examples(decoded)}.")

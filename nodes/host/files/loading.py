@@ -36,7 +36,7 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
     conversion, weights = _plan(network, patcher, keys, options, requantize)
     layers = linears(patcher.model)
     rounded = {keys[layers[name]] for name, plan in conversion.plans.items() if plan.format and not plan.as_stored}
-    check_values(network, skip=rounded)  # those are checked as they are quantized
+    check_values(network, skip=rounded | network.unused)  # the former are checked as they are quantized
 
     def leave(layer: Any) -> None:
         if (weight := weights.get(layer)) is not None:
