@@ -33,11 +33,15 @@ class Offer(NamedTuple):
         return f"{self.kernel.name} {self.place}"
 
 
+def may_time() -> bool:
+    return os.environ.get("W8A8_AUTOTUNE") != "0"
+
+
 def ranked(
     operation: Operation, offers: list[Offer], problem: Hashable, device: torch.device, works: Callable[[Offer], bool]
 ) -> list[Offer]:
-    """The offers, the fastest first. With W8A8_AUTOTUNE=0 nothing is timed, and they keep the table's order."""
-    if len(offers) < 2 or os.environ.get("W8A8_AUTOTUNE") == "0":
+    """The offers, the fastest first. Where nothing may be timed they keep the table's order."""
+    if len(offers) < 2 or not may_time():
         return offers
     assert operation.search is not None
     shared, timed = operation.search(problem)

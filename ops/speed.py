@@ -15,16 +15,17 @@ from .eager import EagerRunner
 from .feed import Feed
 from .schemes import plan_format
 from .schemes.int8 import W8A8_SCHEMES
-from .search import call_times
+from .search import call_times, may_time
 from .weights import QuantWeight, WeightFormat
 
-_TOKENS, _WIDTH = 2048, 3072
+_TOKENS, _WIDTH = 4096, 3072
+_CLEARLY_SLOWER = 1.05
 
 
 def slower_than_float(fmt: WeightFormat, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """A warning, if the kernels that `auto` finds here lose to the float ones on a typical large layer."""
     wants_speed = fmt.scheme in W8A8_SCHEMES and backend in ("auto", "tc") and device.type == "cuda"
-    if not wants_speed or hopper_obstacle(device) is None or is_capturing(device):
+    if not wants_speed or hopper_obstacle(device) is None or is_capturing(device) or not may_time():
         return None
     try:
         ratio = _time_ratio(device, dtype)
@@ -32,7 +33,7 @@ def slower_than_float(fmt: WeightFormat, backend: str, device: torch.device, dty
         if not is_out_of_memory(error):
             raise
         return None
-    if ratio <= 1:
+    if ratio <= _CLEARLY_SLOWER:
         return None
     warning = (
         f"INT8 is slower than {str(dtype).removeprefix('torch.')} on this {card(device).name}: a large layer takes "

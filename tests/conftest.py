@@ -15,6 +15,7 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("W8A8_AUTOTUNE", "0")  # no outcome may hang on a timing; tests of the search turn it on
 if "W8A8_CACHE_DIR" not in os.environ:
     os.environ["W8A8_CACHE_DIR"] = tempfile.mkdtemp(prefix="w8a8-cache-")
     atexit.register(shutil.rmtree, os.environ["W8A8_CACHE_DIR"], ignore_errors=True)
@@ -50,6 +51,5 @@ def tc_device(monkeypatch):
 
     if not HAS_GPU:
         kernels.pretend(monkeypatch, kernels.CARDS["gfx1201"])
-        monkeypatch.setenv("W8A8_AUTOTUNE", "0")
         monkeypatch.setattr("comfyui_w8a8.ops.select._self_check", lambda *_: None)  # slow there; the test checks
     return kernels.DEVICE

@@ -58,7 +58,7 @@ DEVICE void write_chunk(const Params& p, const u32 (&packed)[WIDTH / 4], int chu
 DEVICE void consume(const Params& p, u32 base, int group) {
     const int thread = threadIdx.x % 128, lane = thread % 32, warp_row = group * 64 + thread / 32 * 16;
     const u32 staging = base + STAGING + warp_row * STAGING_PITCH, columns = base + COLUMNS + group * WIDTH * 8;
-    u32 sums[WIDTH / 2], packed[WIDTH / 4];
+    u32 sums[WIDTH / 2] = {}, packed[WIDTH / 4];  // CUDA 12 serializes wgmma on sums that start undefined
     int2 finished = make_int2(0, 0);
     int written = CHUNKS;  // chunks of the finished tile that have left
     // Stages between chunks. Spread over the tile, the epilogue's traffic leaves the operands' loads on time.

@@ -13,7 +13,6 @@ SWITCHES = ("hopper", "cuda", "triton", "replay")
 GEFORCE_SHARED = 99 << 10
 
 
-@cache
 def disabled() -> frozenset[str]:
     """The kernels and features that W8A8_DISABLE names."""
     names = frozenset(re.findall(r"\w+", os.environ.get("W8A8_DISABLE", "").lower()))

@@ -242,7 +242,7 @@ DEVICE void compute(Ring ring, const Params& p, u8* shared, int warp) {
         const int feature0 = block_feature0 + warp * SLAB;
         const Scales<BLOCK_TOKENS> scales(p, token0, feature0);
         const Gate gate(p, token0, BLOCK_TOKENS, feature0);
-        Tile tile;
+        Tile tile = {};  // CUDA 12 serializes wgmma on sums that start undefined
         multiply(tile, ring, warp, p.k / STEP_K, feature0 < p.n);
         finish_slab(
             tile, scales, [&] { add_side(tile, ring, warp, p.rank); },

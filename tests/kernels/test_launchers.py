@@ -157,7 +157,6 @@ def test_weight_only(launched):
 def test_a_warm_plain_layer_sends_the_same_fields_by_its_shorter_way(launched, monkeypatch, arch):
     pretend(monkeypatch, CARDS[arch])
     monkeypatch.setattr(select, "_self_check", lambda *_: None)
-    monkeypatch.setenv("W8A8_AUTOTUNE", "0")
     fmt, x, bias = plan_format("int8_convrot", N, K), half(3, 100, K), half(N)
     runner, weight = Runner("", fmt), QuantWeight(fmt, codes(N, K), torch.ones(N, 1))
     runner(x, weight, bias)

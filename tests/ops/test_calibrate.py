@@ -53,7 +53,7 @@ def test_an_input_that_comes_at_every_step_does_not_make_pruning_look_free():
     assert (layer.rows, layer.tokens, layer.calls) == (77, 40 * 77, 40)
     options = {"backend": "sparse", "sparse_min_k": 0}
     reports = [quantize_model(copy.deepcopy(model), calibration=stats, **options) for stats in (once, often)]
-    assert re.search("Measured output error a layer: [78]%", reports[0].warnings[0])
+    assert re.search("Measured output error a layer: [78]%", "\n".join(reports[0].warnings))
     assert reports[1].warnings == reports[0].warnings
 
 

@@ -44,7 +44,7 @@ def test_when_stored_codes_are_kept(keep, options, kept):
 
 
 def test_the_report_gives_the_route_that_was_warmed_up(monkeypatch, caplog):
-    calls, route = [], Route("tc", ("quantize_cuda", "gemm_hopper"), (), ("Already in the log.",))
+    calls, route = [], Route("tc", ("quantize_cuda", "gemm_hopper"), {}, ("Already in the log.",))
     monkeypatch.setattr(Runner, "warm_up", lambda runner, *where: calls.append((runner.name, *where)) or route)
     sources = [source("runs", runs=(CPU, torch.float16)), source("for_a_file")]
     conversion = Conversion(sources, Options.of(exclude="nothing"))

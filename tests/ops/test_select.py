@@ -35,13 +35,10 @@ def fresh(monkeypatch, tmp_path):
     monkeypatch.setenv("W8A8_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("W8A8_AUTOTUNE", raising=False)
     disable(monkeypatch, "")
-    yield
-    devices.disabled.cache_clear()
 
 
 def disable(monkeypatch, names):
     monkeypatch.setenv("W8A8_DISABLE", names)
-    devices.disabled.cache_clear()
 
 
 @pytest.fixture

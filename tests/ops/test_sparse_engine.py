@@ -100,7 +100,6 @@ def test_a_shape_that_the_sparse_kernels_refuse_still_runs():
 
 
 def test_a_card_without_sparse_cores_is_named_and_expands_the_weight(monkeypatch):
-    monkeypatch.setenv("W8A8_AUTOTUNE", "0")
     kernels.pretend(monkeypatch, kernels.CARDS["gfx1100" if DEVICE.type == "cpu" else "sm_75"])
     weight, x = pruned_weight(), noise(33, K, dtype=torch.float16)
     runner = Runner("layer", weight.format)

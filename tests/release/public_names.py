@@ -146,6 +146,8 @@ def command(folder):
     runs = {"convert": _run(*convert, "--json"), "inspect": _run("inspect", target, "--json")}
     runs["doctor"] = _run(*doctor, "--json")
     keys = {name: _keys(json.loads(output)) for name, (_, output) in runs.items()}
+    for package in ("triton", "bitsandbytes", "comfy-kitchen"):  # listed where they are installed
+        keys["doctor"]["environment"].pop(package, None)
     runs["convert onto a file"] = _run(*convert)
     runs["convert with an unknown scheme"] = _run(*convert, "--scheme", "int3")
     runs["inspect a missing file"] = _run("inspect", folder / "missing.safetensors")

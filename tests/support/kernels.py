@@ -44,6 +44,7 @@ def forget_choices(monkeypatch):
 def pretend(monkeypatch, card):
     """Every device passes for `card`. A Radeon on the CPU runs our Triton kernels in the interpreter."""
     monkeypatch.setattr(devices, "_read_card", lambda _: card)
+    monkeypatch.delenv("W8A8_DISABLE", raising=False)  # which is about the real card
     forget_choices(monkeypatch)
 
 

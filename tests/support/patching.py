@@ -15,7 +15,7 @@ import torch
 from comfyui_w8a8.nodes.host import residency
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
-from comfyui_w8a8.ops.runner import Runner
+from comfyui_w8a8.ops.eager import EagerRunner
 from support import models
 
 
@@ -92,7 +92,17 @@ def kernel_calls():
 
         return counted
 
-    with replaced(Runner, "run", counting):
+    def counting_plain(run_plain):
+        def counted(runner, *args):
+            before = calls[runner.name]
+            y = run_plain(runner, *args)
+            if calls[runner.name] == before:  # it took the short way, past `run`
+                calls.update((runner.name, (runner.name, None)))
+            return y
+
+        return counted
+
+    with replaced(EagerRunner, "run", counting), replaced(EagerRunner, "run_plain", counting_plain):
         yield calls
 
 
