@@ -311,15 +311,29 @@ def test_a_peers_failure_is_no_fault_of_ours(table, caplog):
     assert select.select(operation, 1, CPU)[::2] == ("ours", ()) and not select.failures and not caplog.messages
 
 
+@pytest.mark.gpu
+def test_a_real_search_is_stored_and_its_winner_is_right(monkeypatch, tmp_path):
+    kernels.pretend(monkeypatch, replace(devices.card(GPU), shared_memory=99 << 10))
+    disable(monkeypatch, "hopper")
+    monkeypatch.setattr(search, "SEARCH_SECONDS", 600)
+    w, x = torch.randn(512, 512, device=GPU), torch.randn(2000, 512, device=GPU).half()
+    y = Runner("", FORMAT)(x, quantize(w, FORMAT), None)
+    assert (y - x.float() @ w.T).norm() < 0.02 * y.float().norm()
+    (order,) = search._orders.values()
+    assert len(order) > 2 and not select.failures and list((tmp_path / "cache").rglob("search-*"))
+
+
 def test_a_new_prompt_or_resolution_shares_its_search():
     keys = [GEMM.search(Gemm(m, 3072, 3072, torch.bfloat16))[0] for m in (4096, 75600, 512, 300, 77)]
     assert keys[0] == keys[1] != keys[2] == keys[3] != keys[4]
 
 
-@pytest.mark.parametrize(("ratio", "warned"), [(0.4, False), (1.7, True)])
+@pytest.mark.parametrize(("ratio", "warned"), [(0.4, False), (1.02, False), (1.7, True)])
 def test_a_card_on_which_int8_loses_is_told_so(route, monkeypatch, ratio, warned):
     route(CARDS["sm_75"])
     monkeypatch.setattr(speed, "_time_ratio", lambda *_: ratio)
+    assert not Runner("", FORMAT).warm_up(GPU, torch.float16).warnings  # nothing may be timed
+    monkeypatch.delenv("W8A8_AUTOTUNE")
     warnings = Runner("", FORMAT).warm_up(GPU, torch.float16).warnings
     assert [text[:49] for text in warnings] == ["INT8 is slower than float16 on this Tesla T4: a l"] * warned
 

@@ -1,5 +1,7 @@
 """Calling one row of a kernel table by its name, and standing another card in for the one that is here."""
 
+import os
+
 import pytest
 import torch
 
@@ -30,6 +32,7 @@ CARDS = {
         Card("RX 9070 XT", "gfx1201", 32, 64 * KIB),
     )
 }
+_DISABLED_FOR_THE_RUN = os.environ.get("W8A8_DISABLE")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
@@ -44,7 +47,8 @@ def forget_choices(monkeypatch):
 def pretend(monkeypatch, card):
     """Every device passes for `card`. A Radeon on the CPU runs our Triton kernels in the interpreter."""
     monkeypatch.setattr(devices, "_read_card", lambda _: card)
-    monkeypatch.delenv("W8A8_DISABLE", raising=False)  # which is about the real card
+    if os.environ.get("W8A8_DISABLE") == _DISABLED_FOR_THE_RUN:  # which is about the real card
+        monkeypatch.delenv("W8A8_DISABLE", raising=False)
     forget_choices(monkeypatch)
 
 
