@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
+from unittest import mock
 
 import comfy.hooks
 import comfy.model_management
@@ -69,15 +70,9 @@ def gain(change, true_change):
     return float(change @ true_change / (true_change @ true_change))
 
 
-@contextlib.contextmanager
 def replaced(owner, name, wrap):
     """Puts `wrap(original)` in place of an attribute."""
-    original = getattr(owner, name)
-    setattr(owner, name, wrap(original))
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return mock.patch.object(owner, name, wrap(getattr(owner, name)))
 
 
 @contextlib.contextmanager
