@@ -25,12 +25,11 @@ _orders: dict[str, list[str]] = {}
 
 class Offer(NamedTuple):
     kernel: Kernel
-    place: int  # among the kernel's own configs
     config: Hashable
 
     @property
     def label(self) -> str:
-        return f"{self.kernel.name} {self.place}"
+        return f"{self.kernel.name} {self.config}"
 
 
 def may_time() -> bool:

@@ -106,7 +106,7 @@ def _offers(
         configs = () if reason else operation.configs(kernel, problem, device)
         if not configs and kernel.role is not Role.PEER:
             reasons.append(reason or Reason(Kind.UNFIT, f"no kernel for {operation.title} takes these widths or types"))
-        yield from (Offer(kernel, place, config) for place, config in enumerate(configs))
+        yield from (Offer(kernel, config) for config in configs)
 
 
 def _verdict(operation: Operation, offer: Offer, problem: Hashable, device: torch.device) -> Reason | None:

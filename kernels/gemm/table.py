@@ -19,7 +19,7 @@ from .epilogue import Epilogue
 from .ref import gemm_dense_ref
 
 BUCKETS = (128, 1024)  # token counts up to each of these share a search, as do all above
-_TIMED_TOKENS = 4096  # more would only add waves
+_TIMED_TOKENS = 8192  # up to here, how full the last wave is decides between tiles
 
 
 class Gemm(NamedTuple):

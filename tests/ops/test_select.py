@@ -279,6 +279,14 @@ def test_the_search_takes_the_fastest_that_is_right_and_keeps_it_until_its_file_
     assert select.select(operation, 3, CPU).name == "fast" and len(clock) == 2
 
 
+def test_a_size_that_brings_other_tiles_has_a_search_of_its_own(table, clock):
+    operation, _ = table(searched=True, tiled=1)
+    sys.modules["toy.tiled"].configs = lambda problem, _: [5, 9] if problem < 50 else [9, 5]
+    sys.modules["toy.tiled"].build = lambda tile, *_: taking(tile)
+    assert [select.select(operation, problem, CPU).launch.time for problem in (1, 2, 51)] == [5, 5, 5]
+    assert clock == [[5, 9], [9, 5]]
+
+
 def test_noise_does_not_displace_the_first_kernel(table, clock):
     assert select.select(table(searched=True, first=taking(100), second=taking(99))[0], 1, CPU).name == "first"
 
