@@ -1,10 +1,14 @@
 """The bytes that the CUDA launchers hand to the driver, read back by field name. No GPU is needed."""
 
+import ctypes
+from dataclasses import replace
+
 import pytest
 import torch
 
 from comfyui_w8a8.kernels.gemm import gemm_mma
 from comfyui_w8a8.kernels.gemm.epilogue import Epilogue
+from comfyui_w8a8.kernels.gemm.table import Gemm
 from comfyui_w8a8.kernels.quantize.prologue import Prologue
 from comfyui_w8a8.kernels.runtime import driver
 from comfyui_w8a8.kernels.runtime.params import Params
@@ -104,6 +108,22 @@ def test_a_split_product_gets_a_workspace_and_one_block_for_each_job(launched):
     assert fields["partials"] and fields["finished"] not in (0, fields["partials"])
 
 
+def test_every_split_product_counts_its_finished_jobs_from_zero(launched, monkeypatch):
+    tile, counters = gemm_mma.TILES[-1], []
+    count = -(-M // tile.rows) * -(-N // tile.columns)
+
+    def start(partials, finished, *_):
+        live = (ctypes.c_int * count).from_address(finished)
+        counters.append(list(live))
+        live[:] = [3] * count  # as the kernel leaves them
+
+    monkeypatch.setattr(driver.Function, "bind", lambda *_: start)
+    launch = gemm_mma.build((tile, 3), Gemm(M, N, K, torch.float16), torch.device("cpu"))
+    for _ in range(2):
+        launch(codes(M, K), torch.ones(M), codes(N, K), torch.ones(N), Epilogue(), half(M, N))
+    assert counters == [[0] * count] * 2
+
+
 @pytest.mark.parametrize("name", ["gemm_hopper", "gemm_mma"])
 def test_no_gemm_is_given_a_row_that_does_not_start_on_16_bytes(launched, name):
     residual, out = half(1, N).expand(M, N), half(M, N + 1)[:, 1:]
@@ -175,3 +195,41 @@ def test_a_warm_plain_layer_sends_the_same_fields_by_its_shorter_way(launched, m
     assert launched[-2]["x_stride"] == 2 * K
     runner(x, weight, wide := bias.float())
     assert launched[-1]["bias"] != wide.data_ptr()
+
+
+@pytest.fixture
+def warm(launched, monkeypatch):
+    """A runner that has planned its shorter way, and the input, weight and bias of that call."""
+    monkeypatch.setattr(select, "_self_check", lambda *_: None)
+    fmt = plan_format("int8_convrot", N, K)
+    runner, operands = Runner("", fmt), (half(M, K), QuantWeight(fmt, codes(N, K), torch.ones(N, 1)), half(N))
+    runner(*operands)
+    return runner, *operands
+
+
+def test_the_shorter_way_reads_the_weight_and_bias_of_each_call(launched, warm, monkeypatch):
+    runner, x, weight, _ = warm
+    monkeypatch.setattr(runner, "run", None)
+    other, bias = QuantWeight(weight.format, codes(N, K), torch.ones(())), half(N)
+    runner(x, other, bias)
+    gemm = launched[-1]
+    assert gemm.items() >= (at(b_scale=other.scale, bias=bias) | {"b_scale_stride": 0}).items()
+    assert gemm["b"][0] == other.codes.data_ptr()
+
+
+def test_the_shorter_way_passes_on_no_address_that_is_off_16_bytes(launched, warm):
+    runner, x, weight, bias = warm
+    runner(half(M * K + 1)[1:].view(M, K), weight, bias)
+    runner(x, replace(weight, codes=codes(N * K + 1)[1:].view(N, K)), bias)
+    runner(x, weight, half(N + 1)[1:])
+    assert [fields["x"] & 15 for fields in launched[::2]] == [0] * 4
+    assert [(fields["b"][0] | fields["bias"]) & 15 for fields in launched[1::2]] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "fields", [{"input_gain": torch.ones(K)}, {"basis": torch.eye(16)}, {"down": half(16, K), "up": half(N, 16)}]
+)
+def test_the_shorter_way_is_not_taken_by_a_weight_with_more_than_codes_and_scales(warm, monkeypatch, fields):
+    runner, x, weight, bias = warm
+    monkeypatch.setattr(runner, "run", lambda *_: "the long way")
+    assert runner(x, replace(weight, **fields), bias) == "the long way"
