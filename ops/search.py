@@ -14,8 +14,9 @@ import torch
 
 from ..kernels.runtime.device import card, is_capturing, is_out_of_memory
 from ..kernels.runtime.disk_cache import read_entry, write_entry
+from ..kernels.runtime.log import log
 from ..kernels.runtime.memory import unrecorded
-from ..kernels.runtime.table import Kernel, Operation
+from ..kernels.runtime.table import Kernel, Operation, Role
 
 SEARCH_SECONDS = 10.0  # no further candidate is compiled after this
 _MARGIN = 1.03  # what a later offer must gain on an earlier one, so that noise decides nothing
@@ -73,17 +74,32 @@ def _search(
                 tried.append(offer)
         with unrecorded(), torch.no_grad():
             operands = operation.example(problem, device)
-            launches = (operation.build(offer.kernel, offer.config, problem, device) for offer in tried)
-            times = call_times([partial(launch, *operands) for launch in launches], device)
+            calls = {}
+            for offer in tried:
+                call = partial(operation.build(offer.kernel, offer.config, problem, device), *operands)
+                if offer.kernel.role is not Role.PEER or _peer_runs(offer, call):
+                    calls[offer.label] = call
+            times = call_times(list(calls.values()), device)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         return [], False
     handicapped = {
-        offer.label: taken * (_MARGIN if index else 1)
-        for index, (offer, taken) in enumerate(zip(tried, times, strict=True))
+        label: taken * (_MARGIN if index else 1) for index, (label, taken) in enumerate(zip(calls, times, strict=True))
     }
     return sorted(handicapped, key=handicapped.__getitem__), whole
+
+
+def _peer_runs(offer: Offer, call: Callable[[], object]) -> bool:
+    """Another package may choose its code by size, so the small self-check does not speak for the real one."""
+    try:
+        call()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        log.debug("W8A8: %s is left out of a search: %s", offer.kernel.name, error)
+        return False
+    return True
 
 
 def call_times(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:

@@ -14,13 +14,13 @@ from ..runtime.table import Launch
 from .epilogue import Epilogue, finish_in_torch
 from .table import Gemm
 
+# It makes an output of its own, and on some cards the int32 sums as well. For a video that would be gigabytes.
+_MOST_OUTPUTS = 1 << 27
+
 
 def configs(problem: Gemm, card: Card) -> list[None]:
-    return (
-        [None]
-        if problem.codes is torch.int8 and not (problem.n % 8 or problem.k % 16) and find_spec("comfy_kitchen")
-        else []
-    )
+    fits = not (problem.n % 8 or problem.k % 16) and problem.m * problem.n <= _MOST_OUTPUTS
+    return [None] if problem.codes is torch.int8 and fits and find_spec("comfy_kitchen") else []
 
 
 def build(config: None, problem: Gemm, device: torch.device) -> Launch:

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.gemm import gemm_int_mm
+from comfyui_w8a8.kernels.gemm import gemm_int_mm, gemm_kitchen
 from comfyui_w8a8.kernels.gemm.table import GEMM, Gemm
 from comfyui_w8a8.kernels.quantize.table import Quantize
 from comfyui_w8a8.kernels.runtime import device as devices
@@ -285,6 +285,28 @@ def test_a_size_that_brings_other_tiles_has_a_search_of_its_own(table, clock):
     sys.modules["toy.tiled"].build = lambda tile, *_: taking(tile)
     assert [select.select(operation, problem, CPU).launch.time for problem in (1, 2, 51)] == [5, 5, 5]
     assert clock == [[5, 9], [9, 5]]
+
+
+def test_a_search_is_not_taken_over_by_another_card(table, clock, monkeypatch):
+    operation, _ = table(searched=True, slow=taking(9), fast=taking(5))
+    for arch in ("sm_86", "sm_89", "sm_86"):
+        kernels.pretend(monkeypatch, CARDS[arch])
+        select.select(operation, 1, CPU)
+    assert len(clock) == 2
+
+
+def test_a_peer_that_fails_only_at_the_real_size_drops_out_of_the_search(table, clock):
+    operation, _ = table(searched=True, slow=taking(9), peer=1, fast=taking(5))
+    slow, peer, fast = operation.kernels
+    sys.modules["toy.peer"].build = lambda _, problem, __: raising(RuntimeError("no")) if problem else taking(1)
+    operation = replace(operation, kernels=(slow, peer._replace(role=Role.PEER), fast))
+    assert select.select(operation, 1, CPU)[::2] == ("fast", ()) and clock == [[9, 5]]
+
+
+def test_kitchen_is_not_offered_a_product_whose_copies_would_fill_a_small_card(monkeypatch):
+    monkeypatch.setattr(gemm_kitchen, "find_spec", lambda _: True)
+    offered = [gemm_kitchen.configs(Gemm(m, 21504, 3072, torch.float16), CARDS["sm_75"]) for m in (4608, 32760)]
+    assert offered == [[None], []]
 
 
 def test_noise_does_not_displace_the_first_kernel(table, clock):
