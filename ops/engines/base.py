@@ -75,5 +75,10 @@ def unfused(product: Run) -> Run:
 
 def finish(y: Tensor, feed: Feed, side: LowRank | None, sink: Sink | None) -> Tensor:
     if side is not None:
-        y.addmm_(torch.nn.functional.linear(feed.dense(), side.down), side.up.T)
+        y.addmm_(float_lora_down(feed, side), side.up.T)
     return y if sink is None else sink.finish(y)
+
+
+def float_lora_down(feed: Feed, side: LowRank) -> Tensor:
+    """In the feed's dtype even under autocast, because kernels read it by its address."""
+    return torch.nn.functional.linear(feed.dense(), side.down).to(feed.dtype)

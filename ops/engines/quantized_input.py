@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...kernels.blockscale.table import BLOCK_GEMM, BLOCK_QUANTIZE, BLOCKS, BlockQuantize
 from ...kernels.gemm.epilogue import Epilogue
@@ -27,7 +26,7 @@ from ..schemes.block import TILED
 from ..schemes.fp8 import E4M3, E5M2
 from ..select import NoKernelError
 from ..weights import LowRank, QuantWeight
-from .base import Call, Direct, Planner, Run, unfused
+from .base import Call, Direct, Planner, Run, float_lora_down, unfused
 from .float_input import plan_unpacking
 
 FEW_TOKENS = 16  # up to here a W8A8 layer is faster with its input left in float
@@ -80,10 +79,8 @@ def _assemble(
             b, b_scale = b.contiguous(), b_scale.float().contiguous()
         t = up = gate = residual = out = None
         if side is not None:
-            t, up = (
-                lora_down(a, a_scale, side.rotated_down(rotation)) if lora_down else linear(feed.dense(), side.down),
-                side.up,
-            )
+            t = lora_down(a, a_scale, side.rotated_down(rotation)) if lora_down else float_lora_down(feed, side)
+            up = side.up
         if sink is not None:
             gate, residual, out = sink.operands(m, n, dtype)
         epilogue, y = Epilogue(bias, t, up, gate, residual), new_out() if out is None else out

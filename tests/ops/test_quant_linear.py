@@ -14,7 +14,8 @@ from comfyui_w8a8.kernels.quantize.prologue import ACTIVATIONS
 from comfyui_w8a8.kernels.quantize.rotation import hadamard
 from comfyui_w8a8.kernels.runtime import memory
 from comfyui_w8a8.kernels.runtime.table import noise
-from comfyui_w8a8.ops import select
+from comfyui_w8a8.ops import eager, select
+from comfyui_w8a8.ops.engines import plan_call
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.library import dense as library
 from comfyui_w8a8.ops.library.linear import linear_op
@@ -128,6 +129,24 @@ def test_a_correction_that_is_loaded_in_place_takes_effect():
     before = layer(x)
     layer.load_state_dict(state | {"up": state["up"] * 0})
     assert error(before - layer(x), LowRank(state["down"], values(128, 5))(x)) < 0.01
+
+
+@pytest.mark.usefixtures("tc_device")
+def test_a_call_with_another_rank_or_sink_gets_a_plan_of_its_own(monkeypatch):
+    _, layer = pair()
+    x, y, planned = values(40, 256), values(40, 128), []
+    monkeypatch.setattr(eager, "plan_call", lambda *args: planned.append(args[2][3:]) or plan_call(*args))
+    low, high = (LowRank(values(rank, 256), values(128, rank)) for rank in (16, 32))
+    calls = [(low, None), (high, None), (low, Sink(y[0])), (low, Sink(residual=y)), (low, Sink(y[0].float()))]
+    for side, sink in calls * 2:
+        layer.runner.run(Feed(x), layer.quant_weight, None, side, sink)
+    assert planned == [
+        (16, None, None),
+        (32, None, None),
+        (16, HALF, None),
+        (16, None, HALF),
+        (16, torch.float32, None),
+    ]
 
 
 def test_factors_of_another_layer_are_refused():
@@ -253,6 +272,16 @@ def test_autocast_gives_the_autocast_dtype():
     x = values(40, 256, dtype=torch.float32)
     with torch.autocast(DEVICE, HALF):
         assert layer(x).dtype == HALF and error(layer(x), linear(x)) < 0.02
+
+
+@backends
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_side_branch_is_right_under_an_autocast_of_another_dtype(backend, dtype):
+    linear, layer = pair(dtype=dtype, backend=backend)
+    x, side = values(40, 256, dtype=dtype), LowRank(values(4, 256) / 16, values(128, 4))
+    with torch.autocast(DEVICE, torch.bfloat16):  # a host's layer leaves its input as it is
+        y = layer.runner(x, layer.quant_weight, layer.bias, side=side)
+    assert y.dtype == dtype and error(y, linear(x) + side(x)) < 0.02
 
 
 def test_gradients_pass_through():
