@@ -30,7 +30,7 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
             category=CATEGORY,
             description="Loads a diffusion model in INT8. A bf16, fp16 or unscaled FP8 file is quantized a layer at a "
             "time, to save RAM. INT8 and scaled FP8 files of any tool open as they are, unless requantize is on.",
-            search_aliases=["int8", "quantize", "unet loader"],
+            search_aliases=["int8", "quantize", "quantization", "unet loader"],
             has_intermediate_output=True,
             inputs=[
                 io.Combo.Input(

@@ -11,6 +11,7 @@ from ..ops.checkpoint.container import CheckpointError
 from ..ops.checkpoint.writer import check_target
 from ..ops.text import printable
 from .host.files.saving import output_path, save_patcher
+from .host.written import files_lost, named, remember_file
 from .options import CATEGORY
 
 
@@ -38,13 +39,18 @@ class W8A8Save(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> int:
+        return files_lost()
+
+    @classmethod
     def execute(cls, model: Any, filename_prefix: str) -> io.NodeOutput:
         try:
-            path = output_path(filename_prefix)
+            path = output_path(named(filename_prefix))
         except OSError as error:  # ComfyUI makes the folder
             raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
         check_target(path, overwrite=False)
         saved, warnings = save_patcher(model, path)
+        remember_file(path)
         text = "\n".join([*(f"Warning: {printable(warning)}" for warning in warnings), str(saved)])
         log.info("W8A8: %s", text)
         return io.NodeOutput(ui=ui.PreviewText(text))
