@@ -84,12 +84,16 @@ def _shared_inputs() -> list[io.Input]:
             "overrides",
             default="",
             multiline=True,
-            placeholder="overrides, for example: *.mlp.* = int8_weight",
+            placeholder="overrides, for example: *.linear2 = int8_weight",
             tooltip="Lines of 'pattern = scheme' or 'pattern = float'. The last match wins, also over the built-in "
             "rule for sensitive layers.",
             **advanced,
         ),
-        Calibration.Input("calibration", optional=True, tooltip="Activation statistics from W8A8 Calibrate."),
+        Calibration.Input(
+            "calibration",
+            optional=True,
+            tooltip="From W8A8 Calibrate, W8A8 Calibrate Text Encoder or W8A8 Load Calibration.",
+        ),
         io.Float.Input(
             "sparse_fraction",
             default=default.sparse_fraction,

@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from difflib import get_close_matches
+from itertools import combinations
 
+from ..calibration.statistics import short_name
 from ..schemes import SCHEMES, plan_format
 from ..schemes.base import UnfitShapeError
 from ..schemes.weight_only import GROUP_SIZES, GROUPED
@@ -40,7 +43,7 @@ def _as_meant(option: str, glob: str, layers: Sequence[LayerInfo], warnings: lis
         glob = f"{glob[: found.start()]}{found[1]}{numbers}]{glob[found.end() :]}"
     meant = glob.replace(",]", "]")
     if not any(matches(glob, layer.name) for layer in layers):
-        hint = "" if "*" in given else f" To match a part of a name, write '*{given}*'."
+        hint = _hint(given, [layer.name for layer in layers])
         warnings.append(f"{option}: {given!r} matches no linear layer.{hint}")
     elif meant != given.replace(",]", "]"):
         warnings.append(f"{option}: the model has no such number as in {given!r}, so it was read as {meant!r}.")
@@ -89,6 +92,38 @@ def _plan_layer(layer: LayerInfo, options: Options, has_blocks: bool) -> LayerPl
     return LayerPlan(name, n, k, fmt, backend, "; ".join(reasons), override is not None)
 
 
+def _hint(glob: str, names: Sequence[str]) -> str:
+    """A pattern like `glob` that does match a layer, as a sentence; or nothing."""
+    if "*" not in glob and any(matches(f"*{glob}*", name) for name in names):
+        return f" To match a part of a name, write '*{glob}*'."
+    # Every run of whole parts of a name, with a star for what comes before it.
+    split = [short_name(name).lower().split(".") for name in names]
+    runs = {
+        "*." * (start > 0) + ".".join(parts[start:end])
+        for parts in split
+        for start, end in combinations(range(len(parts) + 1), 2)
+    }
+    nearest = get_close_matches(short_name(glob).removesuffix("*").removesuffix("."), runs, 1)
+    return f" The nearest that does is {nearest[0]!r}." if nearest else ""
+
+
+def _idle_overrides(layers: Sequence[LayerInfo], options: Options) -> list[str]:
+    warnings = []
+    for glob, scheme in options.overrides:
+        found = [layer for layer in layers if matches(glob, layer.name)]
+        narrow = [layer.name for layer in found if min(layer.out_features, layer.in_features) < options.min_features]
+        if scheme == FLOAT or not found:
+            continue
+        if all(any(matches(other, layer.name) for other in options.exclude) for layer in found):
+            warnings.append(f"overrides: {glob!r} does nothing, because exclude names the same layers.")
+        elif len(narrow) == len(found):
+            warnings.append(
+                f"overrides: {glob!r} does nothing, because its layers, such as {narrow[0]}, are narrower than "
+                f"min_features ({options.min_features})."
+            )
+    return warnings
+
+
 def plan_layers(layers: Sequence[LayerInfo], options: Options) -> tuple[list[LayerPlan], list[str]]:
     """The plans for all the linear layers of one model, in the order given, and warnings.
 
@@ -100,5 +135,6 @@ def plan_layers(layers: Sequence[LayerInfo], options: Options) -> tuple[list[Lay
     exclude = tuple(_as_meant("exclude", glob, layers, warnings) for glob in options.exclude)
     overrides = tuple((_as_meant("overrides", glob, layers, warnings), scheme) for glob, scheme in options.overrides)
     options = replace(options, exclude=exclude, overrides=overrides)
+    warnings += _idle_overrides(layers, options)
     plans = choose_pruned([_plan_layer(layer, options, balance > 0) for layer in layers], options, warnings)
     return meet_target(plans, options, warnings), warnings

@@ -42,6 +42,7 @@ class Report:
 
     def __post_init__(self) -> None:
         self._logged: set[str] = set()  # not a field: programs pass reports to `asdict` and on to JSON
+        self._planning = set(self.warnings)  # those that it is made with are about the options
 
     def warn(self, message: str, logged: bool = False) -> None:
         """With `logged`, the message is in the log already."""
@@ -68,9 +69,10 @@ class Report:
         return self.other_bytes + sum(layer.bytes_after for layer in self.layers)
 
     def __str__(self) -> str:
-        lines = [f"Warning: {warning}" for warning in self.warnings]
-        if not self.quantized:
-            lines.append("Warning: no layer was quantized.")
+        lines = [] if self.quantized else ["Warning: no layer was quantized."]
+        # First what harms the picture, then options that did nothing, and last the kernels' own, which only cost time.
+        ranked = sorted(self.warnings, key=lambda warning: (warning in self._logged, warning in self._planning))
+        lines += [f"Warning: {warning}" for warning in ranked]
         before, after = self.bytes_before, self.bytes_after
         lines.append(f"Quantized {len(self.quantized)} of {len(self.layers)} linear layers.")
         lines.append(f"Weights: {format_bytes(before)} -> {format_bytes(after)} ({after / (before or 1):.0%}).")
