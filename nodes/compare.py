@@ -10,7 +10,7 @@ from .comparison.sheet import draw
 from .host.comparing import compare
 from .host.sampling import Sampling
 from .options import CATEGORY
-from .sampler_inputs import sampler_inputs
+from .sampler_inputs import custom_sampler_inputs, sampler_inputs
 
 
 class W8A8Compare(io.ComfyNode):  # type: ignore[misc]
@@ -28,6 +28,7 @@ class W8A8Compare(io.ComfyNode):  # type: ignore[misc]
                 io.Model.Input("candidate", tooltip="The model to judge, with the same LoRAs as the reference."),
                 *sampler_inputs(),
                 io.Vae.Input("vae", optional=True, tooltip="Without it, the pictures are rough latent previews."),
+                *custom_sampler_inputs(),
             ],
             outputs=[
                 io.Image.Output(tooltip="Both results, their difference, and a chart of error by layer."),

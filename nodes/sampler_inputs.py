@@ -9,7 +9,7 @@ from .host.sampling import Sampling
 
 
 def sampler_inputs() -> list[io.Input]:
-    """One for each field of `Sampling`, named and ordered as on KSampler."""
+    """The fields of `Sampling` that KSampler has, named and ordered as there."""
     names = comfy.samplers.KSampler
     return [
         io.Conditioning.Input("positive", tooltip="A prompt like those that you will use."),
@@ -40,4 +40,13 @@ def sampler_inputs() -> list[io.Input]:
             optional=True,
             tooltip="Below 1, part of the latent is kept, as in image to image.",
         ),
+    ]
+
+
+def custom_sampler_inputs() -> list[io.Input]:
+    """The other fields, named as on SamplerCustomAdvanced."""
+    return [
+        io.Sigmas.Input("sigmas", optional=True, tooltip="A schedule. Replaces steps, scheduler and denoise."),
+        io.Sampler.Input("sampler", optional=True, tooltip="Replaces sampler_name."),
+        io.Noise.Input("noise", optional=True, tooltip="Replaces seed."),
     ]

@@ -18,7 +18,7 @@ _INK, _FAINT, _GRID = "#1a1a1a", "#5f6368", "#dadce0"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # told apart with any colour vision
 
 
-def _panel(pictures: Tensor) -> Image.Image:
+def _panel(pictures: Tensor, labels: list[str]) -> Image.Image:
     """[count, height, width, 3] as a grid, `_PANEL` wide and at most twice as high."""
     columns = math.ceil(math.sqrt(len(pictures)))
     rows, width = math.ceil(len(pictures) / columns), _PANEL // columns
@@ -27,6 +27,9 @@ def _panel(pictures: Tensor) -> Image.Image:
     panel = Image.new("RGB", (_PANEL, rows * height), "white")
     for index, picture in enumerate(pictures.nan_to_num().clamp(0, 1).mul(255).round().byte()):
         tile = Image.fromarray(picture.numpy()).resize((width, height), resample)
+        if len(pictures) > 1:
+            font = ImageFont.load_default(14)
+            ImageDraw.Draw(tile).text((6, 4), labels[index], "white", font, stroke_width=2, stroke_fill=_INK)
         panel.paste(tile, (index % columns * width, index // columns * height))
     return panel
 
@@ -83,10 +86,13 @@ def draw(result: Comparison) -> Tensor:
     reference, candidate = result.reference.pictures[shown], result.candidate.pictures[shown]
     difference = (candidate - reference).abs()
     gain, preview = _gain(difference), "" if result.decoded else " (latent preview)"
+    labels = [f"{index + 1} of {count}" for index in shown.tolist()]
+    times = f" (times {gain})" if gain > 1 else ""
+    closeness = result.closeness if math.isfinite(result.latent_snr) else ""
     columns = (
-        (f"Reference{preview}", result.reference.figures, _panel(reference)),
-        (f"Candidate{preview}", result.candidate.figures, _panel(candidate)),
-        (f"Difference, times {gain}" if gain > 1 else "Difference", result.closeness, _panel(difference * gain)),
+        (f"Reference{preview}", result.reference.figures, _panel(reference, labels)),
+        (f"Candidate{preview}", result.candidate.figures, _panel(candidate, labels)),
+        (f"Difference{times}: {result.verdict[0]}", closeness, _panel(difference * gain, labels)),
     )
     chart_top = 2 * _MARGIN + _CAPTION + columns[0][2].height
     height = chart_top + _CAPTION + (_CHART + 32 if result.layers else 0) + _MARGIN

@@ -53,7 +53,7 @@ def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None)
         inner = [formats[0].process_in(parts[0]), *parts[1:]]
         pictures = vae.decode(parts[0]).flatten(0, -4)[..., :3] if decoded else _preview(inner[0], formats[0])
         runs.append(Run(torch.cat([part.flatten() for part in inner]).float().cpu(), pictures.float().cpu(), *figures))
-    return Comparison(runs[0], runs[1], layers, decoded)
+    return Comparison(runs[0], runs[1], layers, decoded, sampling.ends_early)
 
 
 def _preview(latent: Tensor, latent_format: Any) -> Tensor:
@@ -106,8 +106,11 @@ def _some_columns(y: Tensor) -> Tensor:
 
 
 def _briefly(sampling: Sampling, steps: int) -> Sampling:
+    if sampling.sigmas is not None:  # the model may be an expert that knows no other part of the schedule
+        picks = torch.linspace(0, sampling.step_count, min(steps, sampling.step_count) + 1).long()
+        sampling = replace(sampling, sigmas=sampling.sigmas[picks])
     # Most other schedulers put the second of two steps at the very end of the schedule.
-    return replace(sampling, steps=steps, sampler_name="euler", scheduler="simple")
+    return replace(sampling, steps=steps, sampler=None, sampler_name="euler", scheduler="simple")
 
 
 def _record_layers(model: Any, sampling: Sampling) -> dict[str, _Example]:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..text import printable_lines
+
 EXCERPT_ROWS = 16
 # Below E4M3's 448, so that stored rows do not already lie on the grid of an FP8 scheme that is tried on them.
 _CODE_RANGE = 400.0
@@ -112,13 +114,13 @@ class Calibration:
         rows = [stats.rows for stats in self.layers.values() if stats.rows]
         lines = [
             f"Calibrated {len(rows)} of {len(self.layers)} linear layers of {self.model}.",
-            f"Kept up to {max(rows)} input rows a layer, in {self.nbytes / 1e6:.0f} MB of RAM.",
+            f"Kept up to {max(rows, default=0)} input rows a layer, in {self.nbytes / 1e6:.0f} MB of RAM.",
         ]
         probed = {name: stats.sensitivity for name, stats in self.layers.items() if stats.sensitivity is not None}
         # Embedders and heads would always lead, and they stay in float anyway.
         in_blocks = [name for name in probed if any(map(str.isdigit, name.split(".")[:-1]))]
         most = ", ".join(sorted(in_blocks or probed, key=probed.__getitem__, reverse=True)[:3])
-        return "\n".join([*lines, f"Most sensitive: {most}." if probed else "Sensitivity was not measured."])
+        return printable_lines([*lines, f"Most sensitive: {most}." if probed else "Sensitivity was not measured."])
 
     @property
     def nbytes(self) -> int:

@@ -4,10 +4,12 @@ import pytest
 import torch
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
+from test_patch_clip import PROMPT, encode, random_encoder
 from test_patch_inputs import plain_fp8, scaled_fp8
 
-from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
+from comfyui_w8a8.nodes.calibrate import W8A8Calibrate, W8A8CalibrateCLIP
 from comfyui_w8a8.nodes.host.sampling import Sampling
+from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
 from support import models
 from support.patching import flux, layers, patch, patch_report, sample, vram_budget, with_lora
 from support.sampler_nodes import sampler_settings
@@ -139,3 +141,22 @@ def test_the_probes_show_progress_and_can_be_cancelled(monkeypatch):
     assert totals[0] > 10
     assert not any(module._forward_pre_hooks for module in model.model.modules())
     assert torch.equal(sample(model), before)
+
+
+def test_sigmas_set_the_steps_and_the_call_that_is_probed():
+    stats = calibrated(flux(), steps=20, sigmas=torch.tensor([1.0, 0.9, 0.8]), probes=1)
+    assert stats.layers["double_blocks.0.img_mlp.0"].calls == 2 and stats.has_sensitivity
+
+
+@pytest.mark.parametrize("kind", ["clip", "qwen"])
+def test_a_text_encoder_is_calibrated_and_then_prunes_better(kind):
+    clip = random_encoder(kind)
+    exact = encode(clip)
+    stats, text = W8A8CalibrateCLIP.execute(clip, f"{PROMPT}\r\n\n a lighthouse at dusk\n", probes=1).result
+    assert "of TextEncoder" in text and stats.has_sensitivity
+    assert max(layer.calls for layer in stats.layers.values()) == 2
+    plain, better = (W8A8PatchCLIP.execute(clip, calibration=each, **SPARSE).result[0] for each in (None, stats))
+    assert models.relative_error(encode(better), exact) < 0.8 * models.relative_error(encode(plain), exact)
+    assert torch.equal(encode(clip), exact)
+    with pytest.raises(ValueError, match="prompts is empty"):
+        W8A8CalibrateCLIP.execute(clip, " \n")

@@ -3,8 +3,11 @@ import math
 import comfy.sd
 import pytest
 import torch
+from comfy.samplers import KSAMPLER, sampler_object
+from comfy_extras.nodes_custom_sampler import Noise_RandomNoise, SamplerCustom
 
 from comfyui_w8a8.nodes.compare import W8A8Compare
+from comfyui_w8a8.nodes.comparison.result import Comparison, Run
 from comfyui_w8a8.nodes.comparison.sheet import draw
 from comfyui_w8a8.nodes.host import comparing
 from comfyui_w8a8.nodes.host.sampling import Sampling
@@ -141,3 +144,61 @@ def test_a_broken_candidate_is_called_broken():
 def test_models_of_different_kinds_are_refused():
     with pytest.raises(ValueError, match=r"different kinds of latent \(Flux and Wan21\)"):
         compare(flux(), models.load("wan"))
+
+
+def test_a_custom_sampler_replaces_the_widgets():
+    model = flux()
+    sigmas, sampler, noise = torch.tensor([1.0, 0.7, 0.2, 0.0]), sampler_object("heun"), Noise_RandomNoise(7)
+    settings = sampler_settings(cfg=2.0, seed=1, sigmas=sigmas, sampler=sampler, noise=noise)
+    prompts = settings["positive"], settings["negative"]
+    expected = SamplerCustom.execute(model, True, 7, 2.0, *prompts, sampler, sigmas, settings["latent_image"]).result[0]
+    assert torch.equal(Sampling(**settings).run(model), expected["samples"])
+
+
+@pytest.mark.parametrize("family", ["wan", "minimax"])
+def test_an_expert_is_compared_on_its_own_sigmas_without_the_noise_that_is_left(family):
+    model, sigmas, sampler = models.load(family), torch.tensor([1.0, 0.95, 0.9, 0.875]), sampler_object("euler")
+    settings, seen = sampler_settings(family, sigmas=sigmas), []
+    inputs = settings["positive"], settings["negative"], sampler, sigmas, settings["latent_image"]
+    expected = SamplerCustom.execute(model, True, 0, 1.0, *inputs).result[1]["samples"]
+    assert torch.equal(Sampling(**settings).run(model).unbind()[0], expected.unbind()[0])
+
+    model.set_model_unet_function_wrapper(
+        lambda run, call: seen.append(float(call["timestep"][0])) or run(call["input"], call["timestep"], **call["c"])
+    )
+    result = comparing.compare(model, patch(model), Sampling(**settings))
+    assert min(seen) == pytest.approx(0.9) and result.layers
+    assert "estimates of the finished result" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 1, "sampler_name": "dpm_adaptive"}, "dpm_adaptive made no step"),
+        ({"sampler": KSAMPLER(lambda model, x, *_, **__: x)}, "that is wired in made no step"),
+        ({"sigmas": torch.ones(1)}, "sigmas holds no step"),
+    ],
+)
+def test_a_sampler_that_never_calls_the_model_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        compare(flux(), flux(), **changes)
+
+
+def video(scale):
+    return Run(
+        torch.ones(8) * scale, torch.linspace(0, 0.5, 9).view(9, 1, 1, 1).expand(9, 8, 8, 3) * scale, 1, 1, 0, None
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(0.05, "very close"), (0.1, "close"), (0.3, "different"), (0.5, "far apart")]
+)
+def test_closeness_is_said_first_and_in_words(error, words):
+    assert str(Comparison(video(1), video(1 + error), [], True)).startswith(f"The results are {words}: ")
+
+
+def test_a_video_shows_frames_from_first_to_last_and_names_its_worst():
+    result = Comparison(video(1), video(1.5), [], True)
+    centres = draw(result)[0, 214:598:256, 152:536:256, 0]
+    assert centres.flatten().tolist() == pytest.approx([0, 3 / 16, 5 / 16, 8 / 16], abs=0.003)
+    assert "Picture 9 of 9 differs most: PSNR 12.0 dB" in str(result)
