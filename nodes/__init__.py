@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
-from .calibrate import W8A8Calibrate
+from .calibrate import W8A8Calibrate, W8A8CalibrateCLIP
+from .calibration_files import W8A8LoadCalibration, W8A8SaveCalibration
 from .compare import W8A8Compare
 from .doctor import W8A8Doctor
 from .loader import W8A8Loader
@@ -18,6 +19,9 @@ NODES: list[type[io.ComfyNode]] = [
     W8A8PatchCLIP,
     W8A8Save,
     W8A8Calibrate,
+    W8A8CalibrateCLIP,
+    W8A8SaveCalibration,
+    W8A8LoadCalibration,
     W8A8Compare,
     W8A8Doctor,
 ]
