@@ -87,7 +87,7 @@ def test_example_fits_the_nodes_and_runs(name, bench):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example_opens_from_the_template_browser(name, bench, editor):
+def test_example_opens_from_the_template_browser(name, bench, editor, tmp_path):
     page = editor.page
     page.get_by_role("button", name="Templates").click()
     page.get_by_role("dialog").get_by_text(name, exact=True).first.click()
@@ -95,6 +95,9 @@ def test_example_opens_from_the_template_browser(name, bench, editor):
     page.wait_for_function("(name) => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
 
     opened = editor.prompt()
+    editor.settle()
+    page.screenshot(path=tmp_path / "template.png")
 
+    assert not page.evaluate("app.canvas.low_quality"), "it opens too small for text to be drawn"
     for node_id, node in to_api_format(name, bench.definitions).items():
         assert node["inputs"].items() <= opened[node_id]["inputs"].items()
