@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from comfy_api.latest import io
 
 from ..ops.convert.options import Options
@@ -16,11 +17,11 @@ class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
     def define_schema(cls) -> io.Schema:
         return io.Schema(
             node_id="W8A8Patch",
-            display_name="W8A8 Patch Model",
+            display_name="W8A8 Patch Model (INT8)",  # the search finds by aliases, but ranks only by names
             category=CATEGORY,
             description="Runs a model's linear layers in INT8: faster steps and half the memory. "
             "The input model is not changed. LoRAs go before or after this node.",
-            search_aliases=["int8", "quantize"],
+            search_aliases=["int8", "quantize", "quantization"],
             has_intermediate_output=True,
             inputs=[io.Model.Input("model", tooltip="A model from any loader."), *option_inputs()],
             outputs=[io.Model.Output(tooltip="The quantized model."), report_socket()],
@@ -28,4 +29,7 @@ class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
-        return report_output(*patch_model(model, Options.of(**widgets)))
+        patched, report = patch_model(model, Options.of(**widgets))
+        if model.model_dtype() == torch.float32:
+            report.notes.append("ComfyUI holds this model in float32, so the size before can be more than its file's.")
+        return report_output(patched, report)

@@ -19,7 +19,7 @@ class W8A8PatchCLIP(io.ComfyNode):  # type: ignore[misc]
             display_name="W8A8 Patch Text Encoder",
             category=CATEGORY,
             description="Runs a text encoder's linear layers in INT8, in half the memory. The input is not changed.",
-            search_aliases=["int8", "quantize"],
+            search_aliases=["int8", "quantize", "quantization"],
             has_intermediate_output=True,
             inputs=[io.Clip.Input("clip", tooltip="A text encoder from any loader."), *option_inputs()],
             outputs=[io.Clip.Output(tooltip="The quantized text encoder."), report_socket()],

@@ -1,59 +1,159 @@
-// Shows the text that a W8A8 node reports, on the node.
+// Shows the text that a W8A8 node reports, on the node, and says when it no longer describes the workflow.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { ComfyWidgets } from "../../scripts/widgets.js";
 
-const HEIGHT = 130;
-const panels = new WeakMap();
+const WIDGET = "report";
+const HEIGHT = 150;
+const CHANGED = "OLD REPORT: the workflow has changed since. Run it again.";
+const NOT_RUN = "OLD REPORT: from an earlier run.";
+
+// Undo and tab switches rebuild the nodes, so reports are kept here, by workflow and execution id.
+const reports = new Map(); // key -> { text, settings, current }
+const jobs = new Map(); // prompt id -> what `snapshot` gave when it was queued
+let queueing = Promise.resolve();
 
 const style = document.createElement("style");
 style.textContent = `
-  .w8a8-report {
-    box-sizing: border-box; height: 100%; min-height: ${HEIGHT - 20}px; padding: 6px; overflow: auto;
-    border-radius: 4px; background: var(--comfy-input-bg); color: var(--input-text);
-    font: 11px/1.4 monospace; white-space: pre-wrap; overflow-wrap: anywhere; user-select: text; contain: size;
-  }
-  .w8a8-report:empty::before { content: "The report appears here after a run."; opacity: 0.6; }
-  .w8a8-report > div { min-height: 1.4em; padding-left: 6ch; text-indent: -6ch; }
-  .w8a8-report > .w8a8-warning { background: rgb(255 170 0 / 25%); }`;
+  textarea[data-w8a8-report] { font: 11px/1.4 monospace; }
+  [data-node-id] textarea[data-w8a8-report] { min-height: ${HEIGHT}px; }`;
 document.head.append(style);
 
-function addPanel(node) {
-  const panel = document.createElement("div");
-  panel.className = "w8a8-report";
-  panel.tabIndex = 0;
-  // Kept out of prompts and saved workflows, where it would describe another machine's run.
-  const widget = node.addDOMWidget("w8a8_report", "w8a8_report", panel, { serialize: false, getMinHeight: () => HEIGHT });
-  widget.serialize = false;
-  panels.set(node, panel);
+const boxOf = (node) => node.widgets?.find((widget) => widget.options?.["data-w8a8-report"]);
+
+// Each node that reports, once for each use of its subgraph. A path is the subgraph nodes around it, then itself.
+function* paths(graph = app.rootGraph, around = []) {
+  for (const node of graph.nodes) {
+    if (node.subgraph) yield* paths(node.subgraph, [...around, node]);
+    else if (boxOf(node)) yield [...around, node];
+  }
 }
 
-function show(node, output) {
-  if (!output?.text) return;
-  const lines = output.text.join("\n").split("\n");
-  const rows = lines.map((line) => {
-    const row = document.createElement("div");
-    row.textContent = line; // never markup: layer and file names come from downloaded files
-    if (line.startsWith("Warning:")) row.className = "w8a8-warning";
-    return row;
-  });
-  panels.get(node)?.replaceChildren(...rows);
+const executionId = (path) => path.map((node) => node.id).join(":");
+const keyOf = (path) => `${app.rootGraph.id}/${executionId(path)}`;
+
+// All that a node's result depends on, as text: the mode, widgets and wires of the node and of those that feed it.
+function settingsOf(path) {
+  const nodes = new Set(path);
+  const facts = [];
+  for (const node of nodes) {
+    const links = node.inputs.map((input) => node.graph.getLink(input.link)).filter(Boolean);
+    const widgets = (node.widgets ?? []).filter((each) => each.serialize !== false && each.options?.serialize !== false);
+    const wires = links.map((link) => `${node.inputs[link.target_slot]?.name} ${link.origin_id} ${link.origin_slot}`);
+    facts.push(JSON.stringify([node.type, node.mode, widgets.map((widget) => widget.value), wires.sort()]));
+    const inner = path.includes(node) ? [] : (node.subgraph?.nodes ?? []);
+    for (const source of [...links.map((link) => node.graph.getNodeById(link.origin_id)), ...inner]) {
+      if (source) nodes.add(source);
+    }
+  }
+  return facts.sort().join();
+}
+
+function snapshot() {
+  return new Map([...paths()].map((path) => [executionId(path), { key: keyOf(path), settings: settingsOf(path) }]));
+}
+
+function textOf(path) {
+  const report = reports.get(keyOf(path));
+  if (!report) return "";
+  if (report.settings !== settingsOf(path)) return `${CHANGED}\n\n${report.text}`;
+  return report.current ? report.text : `${NOT_RUN}\n\n${report.text}`;
+}
+
+function refresh() {
+  const uses = new Map();
+  for (const path of paths()) uses.set(path.at(-1), [...(uses.get(path.at(-1)) ?? []), path]);
+  for (const [node, all] of uses) {
+    const titled = (path) => `In ${path.at(-2).title} #${executionId(path.slice(0, -1))}:\n${textOf(path)}`;
+    const text = all.length > 1 ? all.filter(textOf).map(titled).join("\n\n") : textOf(all[0]);
+    const box = boxOf(node);
+    if (box.value === text && box.element.value === text) continue;
+    box.value = text;
+    // The first lines matter most. Each renderer has an element of its own.
+    const drawn = document.querySelectorAll(`[data-node-id="${CSS.escape(node.id)}"] [data-w8a8-report]`);
+    for (const element of [box.element, ...drawn]) element.scrollTop = 0;
+  }
+}
+
+// Messages also serve the command line, so they name nodes by id. On screen, nodes go by their titles.
+function withTitles(text) {
+  return text.replace(/(?<= )W8A8[A-Z]\w+(?![\w/]|\.\w)/g, (id) => LiteGraph.registered_node_types[id]?.title ?? id);
+}
+
+function record(target, text) {
+  if (target) reports.set(target.key, { text: withTitles(text), settings: target.settings, current: true });
+}
+
+function setCurrent(targets, current) {
+  for (const target of targets) {
+    const report = reports.get(target?.key);
+    if (report) report.current = current && report.settings === target.settings;
+  }
+}
+
+// A result belongs to the workflow as it was queued, whatever has been edited or opened since.
+function followRuns() {
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (...args) {
+    const job = snapshot();
+    const answer = queuePrompt.apply(this, args);
+    const noted = answer.then(
+      (accepted) => jobs.set(accepted.prompt_id, job),
+      () => setCurrent(job.values(), false),
+    );
+    queueing = queueing.then(() => noted);
+    noted.then(refresh);
+    return answer;
+  };
+  const on = (event, handle) =>
+    api.addEventListener(event, async ({ detail }) => {
+      await queueing; // a run's first events can come before the answer that gives its id
+      // A run that was queued before the page loaded has unknown settings, so its reports show as old.
+      const unknown = () => new Map([...snapshot()].map(([id, { key }]) => [id, { key }]));
+      handle(jobs.get(detail.prompt_id) ?? unknown(), detail);
+      refresh();
+    });
+  on("execution_start", (job) => setCurrent(job.values(), false));
+  on("execution_cached", (job, { nodes }) => setCurrent(nodes.map((id) => job.get(id)), true));
+  on("executed", (job, { node, output }) => output?.text && record(job.get(node), output.text.join("\n")));
+  on("execution_error", (job, error) => record(job.get(error.node_id), `Error: ${error.exception_message}`));
+  for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
+    on(end, (_, detail) => jobs.delete(detail.prompt_id));
+  }
 }
 
 app.registerExtension({
   name: "W8A8.Report",
 
-  nodeCreated(node) {
-    if (node.constructor.nodeData?.category !== "W8A8") return;
-    addPanel(node);
-    node.setSize([Math.max(node.size[0], 400), node.computeSize()[1]]);
-    const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
-      onExecuted?.call(this, output);
-      show(this, output);
-    };
+  setup() {
+    followRuns();
+    api.addEventListener("graphChanged", refresh);
   },
 
-  // A workflow came back with its results: from another tab, or from the history.
+  nodeCreated(node) {
+    if (node.constructor.nodeData?.category !== "W8A8") return;
+    const placeholder = "The report appears here after a run.";
+    const { widget } = ComfyWidgets.STRING(node, WIDGET, ["STRING", { multiline: true, placeholder }], app);
+    // Kept out of prompts and saved workflows, where it would describe another machine's run.
+    widget.serialize = false;
+    Object.assign(widget.options, { serialize: false, hideInPanel: true, read_only: true, getMinHeight: () => HEIGHT });
+    // Marks the text box of either renderer: the newer one makes attributes of options.
+    widget.options["data-w8a8-report"] = widget.element.dataset.w8a8Report = "true";
+    widget.element.readOnly = true;
+    const [width, height] = node.comfyClass === "W8A8Doctor" ? [760, 480] : [400, 0]; // its tables must not wrap
+    node.setSize([Math.max(node.size[0], width), Math.max(node.computeSize()[1], height)]);
+    setTimeout(refresh); // once it is in a graph, where it may inherit the text of an earlier node with its id
+  },
+
+  afterConfigureGraph: refresh,
+
+  // A workflow from the history comes with its results.
   onNodeOutputsUpdated(outputs) {
-    for (const [id, output] of Object.entries(outputs)) show(app.graph.getNodeById(id), output);
+    for (const path of paths()) {
+      const text = outputs[executionId(path)]?.text ?? outputs[`${path.at(-1).graph.id}:${path.at(-1).id}`]?.text;
+      if (!text || reports.has(keyOf(path))) continue;
+      reports.set(keyOf(path), { text: withTitles(text.join("\n")), settings: settingsOf(path), current: false });
+    }
+    refresh();
   },
 });

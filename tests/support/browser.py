@@ -1,7 +1,9 @@
 """ComfyUI's real front end in headless Chromium, driven by mouse and keyboard."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
 
 CHROMIUM = os.environ.get("W8A8_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
@@ -18,6 +20,13 @@ _SCREEN_POINT = """([id, kind, name]) => {
         title: () => [node.pos[0] + node.size[0] / 2, node.pos[1] - 15],
     }[kind]();
     return app.canvasPosToClientPos(point);
+}"""
+
+_RUN = """async () => {
+    const ends = ["execution_success", "execution_error"];
+    const ended = new Promise((done) => ends.forEach((end) => app.api.addEventListener(end, done, { once: true })));
+    await app.queuePrompt(0);
+    if (!app.lastNodeErrors || !Object.keys(app.lastNodeErrors).length) await ended;
 }"""
 
 
@@ -70,7 +79,7 @@ class Editor:
         self.page.evaluate("app.canvas.draw(true, true); new Promise((done) => requestAnimationFrame(done))")
 
     def node_id(self, node_type):
-        find = "(type) => app.graph.nodes.find((node) => node.type === type)?.id"
+        find = "(type) => app.canvas.graph.nodes.find((node) => node.type === type)?.id"
         return self.page.wait_for_function(find, arg=node_type).json_value()
 
     def point(self, node_type, kind, name=""):
@@ -79,8 +88,14 @@ class Editor:
 
     def load(self, workflow):
         """Opens an API-format workflow in a new tab."""
+        self.page.evaluate("app.canvas.setGraph(app.rootGraph)")
         self.page.evaluate("async (workflow) => { await app.loadApiJson(workflow, 'test') }", workflow)
         self.settle()
+
+    def open(self, workflow):
+        """The same, as if it had been saved and opened again."""
+        self.load(workflow)
+        self.page.evaluate("async () => { await app.loadGraphData(app.rootGraph.serialize()) }")
 
     def add_by_search(self, words, title, x, y):
         """Double-clicks the empty canvas, searches, and puts the node down there."""
@@ -103,6 +118,35 @@ class Editor:
         self.page.mouse.down()
         self.page.mouse.move(*self.point(target, "input", input_name), steps=4)
         self.page.mouse.up()
+
+    def run(self):
+        """Queues the workflow, and waits until it has ended in any way."""
+        self.page.evaluate(_RUN)
+
+    def edit(self, node_type, script):
+        """Runs `script` on `node` as one step that can be undone. It works in both renderers."""
+        self.page.evaluate(
+            f"(id) => {{ const node = app.canvas.graph.getNodeById(id); {script};"
+            "app.extensionManager.workflow.activeWorkflow.changeTracker.checkState() }",
+            self.node_id(node_type),
+        )
+
+    def set_widget(self, node_type, name, value):
+        self.edit(node_type, f"node.widgets.find((each) => each.name === '{name}').value = {json.dumps(value)}")
+
+    def box(self, node_type):
+        """The element that shows a node's report, in the renderer that is on."""
+        node = self.node_id(node_type)
+        self.page.evaluate("(id) => { app.canvas.graph.getNodeById(id).widgets.at(-1).element.dataset.of = id }", node)
+        return self.page.locator(f'[data-of="{node}"]:visible, [data-node-id="{node}"] [data-w8a8-report]:visible')
+
+    def report(self, node_type, pattern):
+        """The report on screen, once it starts with `pattern`."""
+        from playwright.sync_api import expect
+
+        box = self.box(node_type)
+        expect(box).to_have_value(re.compile(f"^{pattern}", re.DOTALL), timeout=TIMEOUT_MS)
+        return box.input_value()
 
     def prompt(self):
         """The workflow as the front end would queue it."""

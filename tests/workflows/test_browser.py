@@ -1,6 +1,7 @@
 """The nodes in ComfyUI's real front end. Screenshots go to pytest's temporary folder."""
 
 import json
+import re
 
 import pytest
 
@@ -9,10 +10,11 @@ from support.graph import inputs_of
 MARKUP = "<b>bold</b>"
 
 
-def report_lines(editor, containing):
-    report = editor.page.locator(".w8a8-report:visible", has_text=containing)
-    report.wait_for()
-    return report.locator("> div").all_text_contents()
+@pytest.fixture(params=["classic", "vue"])
+def renderer(request, editor):
+    editor.set("Comfy.VueNodes.Enabled", request.param == "vue")
+    yield request.param
+    editor.set("Comfy.VueNodes.Enabled", False)
 
 
 def patch_inputs(editor):
@@ -32,11 +34,9 @@ def test_find_wire_queue_read_save_and_reload(editor, bench, tmp_path):
     page.locator("textarea[placeholder^=exclude]:visible").fill(MARKUP)
     editor.queue()
 
-    lines = report_lines(editor, "Quantized")
+    lines = editor.report("W8A8Patch", "Warning").splitlines()
     page.screenshot(path=tmp_path / "report.png")
     assert lines[0].startswith("Warning:") and MARKUP in lines[0]
-    assert page.locator(".w8a8-report b").count() == 0
-    assert page.locator(".w8a8-warning:visible").all_text_contents() == lines[:1]
     assert any("int8_convrot on dequant" in line for line in lines)
     before = patch_inputs(editor)
     assert set(before) <= set(inputs_of(bench.definitions["W8A8Patch"]))
@@ -56,7 +56,7 @@ def test_find_wire_queue_read_save_and_reload(editor, bench, tmp_path):
     page.get_by_role("button", name="Workflows (w)").click()
     assert patch_inputs(editor) == before
     editor.queue()  # the node is cached now, and must report all the same
-    assert report_lines(editor, "Quantized") == lines
+    assert editor.report("W8A8Patch", "Warning").splitlines() == lines
 
 
 def test_help_page_opens_from_the_node(editor, bench):
@@ -67,21 +67,118 @@ def test_help_page_opens_from_the_node(editor, bench):
     editor.page.get_by_role("button", name="Node Info").click()
 
     assert editor.page.get_by_role("heading", name="Reading the report").text_content()
+    assert editor.page.locator(".markdown-content").evaluate("(page) => page.scrollWidth <= page.clientWidth")
+    editor.page.get_by_text("Parameters", exact=True).click()
+    panel = editor.page.get_by_test_id("properties-panel")
+    panel.get_by_text("sparse_min_k").wait_for()
+    assert panel.locator("[data-w8a8-report]").count() == 0
     editor.page.get_by_role("button", name="Toggle properties panel").first.click()
 
 
-@pytest.mark.parametrize("vue_nodes", [False, True])
-def test_report_shows_in_both_node_renderers_and_returns_with_its_tab(editor, bench, vue_nodes, tmp_path):
-    editor.set("Comfy.VueNodes.Enabled", vue_nodes)
-    bench.sample(bench.add("W8A8Patch", model=bench.load(), min_features=129 + vue_nodes))
-    editor.load(bench.nodes)
-    editor.queue()
-    lines = report_lines(editor, "Quantized")
-    editor.page.screenshot(path=tmp_path / "report.png")
-    assert editor.page.locator(".w8a8-report:visible").bounding_box()["height"] > 60
+def test_a_report_is_current_or_says_that_it_is_old(editor, bench, renderer, tmp_path):
+    page, patch = editor.page, "W8A8Patch"
+    bench.sample(bench.add(patch, model=bench.load(), backend="dequant", sparse_min_k=0), steps=1)
+    editor.open(bench.nodes)
+    editor.run()
+    dense = editor.report(patch, "Quantized")
+
+    editor.edit(patch, "node.pos = [node.pos[0] + 20, node.pos[1]]")
+    editor.command("Comfy.Undo")
+    assert editor.report(patch, "Quantized") == dense
+    editor.set_widget(patch, "backend", "sparse")
+    editor.set_widget(patch, "exclude", ", ".join(f"enough_to_scroll_{line}" for line in range(20)))
+    editor.report(patch, "OLD REPORT: the workflow has changed")
+    editor.run()
+    editor.report(patch, "Warning: Pruned.*Connect W8A8 Calibrate,")
+    page.screenshot(path=tmp_path / "pruned.png")
+
+    editor.box(patch).click()
+    page.mouse.wheel(0, 100)
+    page.wait_for_function("(box) => box.scrollTop > 0", arg=editor.box(patch).element_handle())
+    editor.set_widget(patch, "exclude", "doubel_blocks.0")
+    editor.run()
+    pruned = editor.report(patch, "Warning: Pruned.*doubel_blocks")
+    assert editor.box(patch).evaluate("(box) => box.scrollTop") == 0
 
     editor.command("Workspace.PreviousOpenedWorkflow")
     editor.command("Workspace.NextOpenedWorkflow")
+    assert editor.report(patch, "Warning") == pruned
+    editor.edit(patch, "node.mode = 4")
+    editor.run()
+    editor.report(patch, "OLD REPORT")
+    editor.edit(patch, "node.mode = 0")
+    editor.report(patch, "OLD REPORT: from an earlier run")
 
-    assert report_lines(editor, "Quantized") == lines
-    editor.set("Comfy.VueNodes.Enabled", False)
+    editor.set_widget(patch, "overrides", "nonsense")
+    editor.run()
+    editor.report(patch, "Error: overrides: cannot read 'nonsense'")
+    page.screenshot(path=tmp_path / "error.png")
+    editor.edit("KSampler", "node.disconnectInput(1)")  # the server refuses this workflow
+    editor.run()
+    editor.report(patch, "OLD REPORT: from an earlier run")
+
+
+def test_a_report_in_a_subgraph_returns_with_its_tab(editor, bench, renderer, tmp_path):
+    bench.sample(bench.add("W8A8Patch", model=bench.load(), backend="dequant"), steps=1)
+    editor.open(bench.nodes)
+    editor.edit("W8A8Patch", "app.rootGraph.convertToSubgraph(new Set([node]))")
+    enter = "app.canvas.setGraph(app.rootGraph.nodes.find((node) => node.subgraph).subgraph)"
+    editor.run()
+
+    editor.command("Workspace.PreviousOpenedWorkflow")
+    editor.command("Workspace.NextOpenedWorkflow")
+    editor.page.evaluate(enter)
+    editor.report("W8A8Patch", "Quantized")
+    editor.page.screenshot(path=tmp_path / "subgraph.png")
+
+    editor.page.evaluate("app.canvas.setGraph(app.rootGraph)")
+    editor.set_widget("UNETLoader", "weight_dtype", "fp8_e4m3fn")
+    editor.page.evaluate(enter)
+    editor.report("W8A8Patch", "OLD REPORT")
+
+
+def test_calibrate_save_and_compare(editor, bench, renderer, tmp_path):
+    model = bench.load()
+    inputs = bench.sampling(sigmas=bench.add("BasicScheduler", model=model, steps=2))
+    calibration = bench.add("W8A8Calibrate", model=model, probes=0, **inputs)
+    bench.add(
+        "W8A8SaveCalibration", calibration=calibration, filename_prefix=f"w8a8_calibrations/{renderer}%date:yyyy%"
+    )
+    bench.add("PreviewImage", images=bench.add("W8A8Compare", reference=model, candidate=model, **inputs))
+    editor.load(bench.nodes)
+    editor.page.evaluate("app.canvas.ds.scale = 0.65; app.canvas.ds.offset = [100, 0]")  # all in sight, with text
+    editor.run()
+
+    editor.report("W8A8Calibrate", "Calibrated")
+    assert re.search(rf"{renderer}\d{{4}}_00001_", editor.report("W8A8SaveCalibration", "Wrote"))
+    editor.report("W8A8Compare", "The results are identical")
+    editor.page.screenshot(path=tmp_path / "calibrate.png")
+
+    editor.edit("PreviewImage", "node.graph.remove(node)")
+    editor.set_widget("W8A8Compare", "seed", 5)
+    editor.run()
+    editor.report("W8A8Compare", "OLD REPORT")
+    editor.report("W8A8Calibrate", "Calibrated")
+
+
+def test_a_taller_node_gives_its_room_to_the_report(editor, bench, tmp_path):
+    bench.add("W8A8Patch", exclude="double_blocks.0")
+    editor.load(bench.nodes)
+    heights = []
+    for _ in range(2):
+        editor.edit("W8A8Patch", "node.setSize([node.size[0], node.size[1] + 100])")
+        editor.settle()
+        heights.append(editor.page.evaluate("app.graph.nodes[0].widgets.at(-1).computedHeight"))
+    editor.page.screenshot(path=tmp_path / "tall.png")
+    assert heights[1] - heights[0] == pytest.approx(100, abs=1)
+
+
+@pytest.mark.parametrize("words", ["int8", "quantization"])
+def test_search_finds_the_patch_node_near_the_top(editor, words):
+    editor.load({})
+    editor.page.mouse.dblclick(700, 500)
+    editor.page.get_by_role("combobox", name="Add a node").fill(words)
+    editor.page.get_by_role("option", name="W8A8 Patch Model").first.wait_for()
+    first = editor.page.get_by_role("option").all_text_contents()[:5]
+    editor.page.keyboard.press("Escape")
+    assert any("W8A8 Patch Model" in text for text in first), first

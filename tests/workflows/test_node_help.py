@@ -19,6 +19,7 @@ def test_help_pages_and_manual_name_every_input(bench):
     for name, node in bench.our_definitions.items():
         page = bench.server.request(f"/extensions/ComfyUI-W8A8/docs/{name}.md").decode()
         assert page.startswith(f"# {node['display_name']}") and f"`{name}`" in manual
+        assert "|---" not in page, f"{name}: the help panel is too narrow for a table"
         for text in (page, manual):
             assert [key for key in inputs_of(node) if f"`{key}`" not in text] == [], name
 
