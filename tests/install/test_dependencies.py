@@ -11,7 +11,16 @@ from support import bootstrap
 tomllib = pytest.importorskip("tomllib", reason="needs Python 3.11")
 
 NEVER_INSTALLED = {"torch", "triton", "comfy_kitchen"}  # the user's own builds; the last two are optional
-FROM_COMFYUI = {"comfy", "comfy_api", "comfy_extras", "comfyui_version", "folder_paths", "latent_preview", "PIL"}
+FROM_COMFYUI = {
+    "comfy",
+    "comfy_api",
+    "comfy_execution",
+    "comfy_extras",
+    "comfyui_version",
+    "folder_paths",
+    "latent_preview",
+    "PIL",
+}
 
 
 def packages(*parts):
