@@ -69,10 +69,11 @@ class Report:
         return self.other_bytes + sum(layer.bytes_after for layer in self.layers)
 
     def __str__(self) -> str:
-        lines = [] if self.quantized else ["Warning: no layer was quantized."]
         # First what harms the picture, then options that did nothing, and last the kernels' own, which only cost time.
         ranked = sorted(self.warnings, key=lambda warning: (warning in self._logged, warning in self._planning))
-        lines += [f"Warning: {warning}" for warning in ranked]
+        lines = [f"Warning: {warning}" for warning in ranked]
+        if not self.quantized:
+            lines.append("Warning: no layer was quantized.")
         before, after = self.bytes_before, self.bytes_after
         lines.append(f"Quantized {len(self.quantized)} of {len(self.layers)} linear layers.")
         lines.append(f"Weights: {format_bytes(before)} -> {format_bytes(after)} ({after / (before or 1):.0%}).")

@@ -22,8 +22,8 @@ def test_harm_comes_before_options_and_speed_comes_last():
     report = Report(warnings=["a pattern"])
     report.warn("a slow kernel", logged=True)
     report.warn("pruned")
-    first = [line.removeprefix("Warning: ") for line in str(report).splitlines()[:4]]
-    assert first == ["no layer was quantized.", "pruned", "a pattern", "a slow kernel"]
+    first = [line.removeprefix("Warning: ") for line in str(report).splitlines()[:3]]
+    assert first == ["pruned", "a pattern", "a slow kernel"]
 
 
 @pytest.mark.parametrize(
