@@ -3,12 +3,13 @@
 Works a layer at a time, and DST appears only once it is whole. Stock ComfyUI opens a dense
 INT8 diffusion model, T5-XXL or language model; sparse, block and low-bit files need W8A8Loader.
 A SRC that is already INT8 or scaled FP8 keeps its codes and its float layers, unless
---requantize is given.
+--requantize is given. A GGUF SRC is decoded and quantized, and needs the gguf package.
 
 examples:
   w8a8 convert flux1-dev.safetensors flux1-dev-int8.safetensors
   w8a8 convert wan.safetensors wan-int8.safetensors --exclude "blocks.0, *.cross_attn.*"
   w8a8 convert wan-fp8-scaled.safetensors wan-int8.safetensors --requantize
+  w8a8 convert flux1-dev-Q8_0.gguf flux1-dev-int8.safetensors
 """
 
 from __future__ import annotations

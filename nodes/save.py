@@ -14,6 +14,8 @@ from .host.files.saving import output_path, save_patcher
 from .host.written import files_lost, named, remember_file
 from .options import CATEGORY
 
+_DEFAULT_PREFIX = "diffusion_models/W8A8"
+
 
 class W8A8Save(io.ComfyNode):  # type: ignore[misc]
     @classmethod
@@ -30,10 +32,12 @@ class W8A8Save(io.ComfyNode):  # type: ignore[misc]
                 io.Model.Input("model", tooltip="A model from W8A8 Patch Model or W8A8 Load Diffusion Model."),
                 io.String.Input(
                     "filename_prefix",
-                    default="diffusion_models/W8A8",
+                    default=_DEFAULT_PREFIX,
                     tooltip="The start of the file's name, under the output folder. Loaders list the files that are "
-                    "in output/diffusion_models.",
+                    "in output/diffusion_models. With a clip or a vae, the default stands for checkpoints/W8A8.",
                 ),
+                io.Clip.Input("clip", optional=True, tooltip="A text encoder to put in the file, as in a checkpoint."),
+                io.Vae.Input("vae", optional=True, tooltip="A VAE to put in the file, as in a checkpoint."),
             ],
             outputs=[],
         )
@@ -43,13 +47,15 @@ class W8A8Save(io.ComfyNode):  # type: ignore[misc]
         return files_lost()
 
     @classmethod
-    def execute(cls, model: Any, filename_prefix: str) -> io.NodeOutput:
+    def execute(cls, model: Any, filename_prefix: str, clip: Any = None, vae: Any = None) -> io.NodeOutput:
+        if (clip or vae) and filename_prefix == _DEFAULT_PREFIX:
+            filename_prefix = "checkpoints/W8A8"  # where checkpoint loaders look
         try:
             path = output_path(named(filename_prefix))
         except OSError as error:  # ComfyUI makes the folder
             raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
         check_target(path, overwrite=False)
-        saved, warnings = save_patcher(model, path)
+        saved, warnings = save_patcher(model, path, clip, vae)
         remember_file(path)
         text = "\n".join([*(f"Warning: {printable(warning)}" for warning in warnings), str(saved)])
         log.info("W8A8: %s", text)

@@ -20,7 +20,7 @@ else:
     _Base = object
 
 # CLIP weights that ComfyUI joins or transposes for an SD2 or SDXL checkpoint, which takes real tensors.
-_REARRANGED_ON_SAVING = re.compile(r"text_model\..*\.[qkv]_proj\.|text_projection\.")
+REARRANGED_ON_SAVING = re.compile(r"text_model\..*\.[qkv]_proj\.|text_projection\.")
 
 
 class ExportingPatcher(_Base):  # type: ignore[misc]
@@ -60,7 +60,7 @@ class ExportingPatcher(_Base):  # type: ignore[misc]
             entry = LazyCastingParam(
                 self, prefix + key, torch.empty(layer.weight.shape, dtype=layer.dtype, device="meta")
             )
-            result[key] = entry.to("cpu") if _REARRANGED_ON_SAVING.search(key) else entry
+            result[key] = entry.to("cpu") if REARRANGED_ON_SAVING.search(key) else entry
         return result
 
 

@@ -1,4 +1,4 @@
-"""The linear layers of a ComfyUI model as its loader left them: float, FP8, ComfyUI's own INT8, or something else."""
+"""The linear layers of a ComfyUI model as its loader left them: float, FP8, ComfyUI's own INT8, GGUF or other."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ...ops.linear_layers import linear_layers
 from ...ops.weights import QuantWeight, WeightFormat
 from .combined import is_group
 from .compat import asks_for_float_input
+from .gguf_layers import decoded, is_gguf_weight
 from .layer import unhooked
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -59,7 +60,7 @@ def stored_int8(layer: Any) -> QuantWeight | None:
 
 def float_weight(layer: Any, device: torch.device) -> Tensor:
     """The layer's [N, K] weight, decoded if it has a scale. It is on `device`, unless that lacks its type."""
-    weight: Tensor = layer.weight.detach()
+    weight = decoded(layer.weight).detach()
     if device_holds(device, (_codes(weight) if isinstance(weight, QuantizedTensor) else weight).dtype):
         weight = weight.to(device)
     return weight.to(torch.float32).dequantize() if isinstance(weight, QuantizedTensor) else weight
@@ -93,7 +94,7 @@ def _obstacle(layer: Any, tied: bool) -> str:
     if isinstance(weight, QuantizedTensor):
         if reason := _quantized_obstacle(layer):
             return reason
-    elif type(weight) not in _PLAIN_TYPES or not weight.is_floating_point():
+    elif not is_gguf_weight(weight) and (type(weight) not in _PLAIN_TYPES or not weight.is_floating_point()):
         return f"left in another pack's format ({type(weight).__name__}, {weight.dtype})"
     if tuple(weight.shape) != (layer.out_features, layer.in_features):
         return "not a single matrix"
@@ -117,6 +118,7 @@ def _quantized_obstacle(layer: Any) -> str:
 
 
 def _runs_stock_code(layer: Any) -> bool:
-    methods = (getattr(type(layer), name, None) for name in ("forward", "forward_comfy_cast_weights", "_forward"))
+    names = ["forward"] if is_gguf_weight(layer.weight) else ["forward", "forward_comfy_cast_weights", "_forward"]
+    methods = (getattr(type(layer), name, None) for name in names)
     stock = all(method is None or method.__module__ == comfy.ops.__name__ for method in methods)
     return stock and unhooked(layer) and not layer._modules

@@ -8,6 +8,7 @@ from typing import Any
 import comfy.model_management
 import torch
 
+from ...ops.checkpoint.gguf_file import compare_sizes
 from ...ops.convert.layers import Placement
 from ...ops.convert.options import Options
 from ...ops.convert.pipeline import Conversion
@@ -16,6 +17,7 @@ from . import reuse
 from .carry_over import carry_over, check_order
 from .copy_tree import clone_onto, copy_tree, make_pristine
 from .files.misreading import source_warnings
+from .gguf_layers import decoded, gguf_bytes, make_stock
 from .layer import QLinear, quantized_layers
 from .linears import describe, is_flagged_fp8, linears, loaded_source, weight_bytes
 from .patcher import adopt
@@ -51,6 +53,9 @@ def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
         return patcher.clone(), report
     copies = copy_tree(patcher.model, replacements)
     clone = clone_onto(patcher, copies[id(patcher.model)])
+    if make_stock(clone, torch.bfloat16 if compute_dtype(patcher) == torch.bfloat16 else torch.float16):
+        report.other_bytes += comfy.model_management.module_size(clone.model) - report.bytes_after
+        compare_sizes(report, gguf_bytes(patcher.model))
     carry_over(clone, copies)
     return adopt(clone, options, report), report
 
@@ -87,6 +92,6 @@ def convert_layers(
         if plan.format is None:
             leave(layer)
         else:
-            weight = conversion.weight(name, device)
-            replacements[layer] = QLinear(name, weight, layer.bias, dtype, plan.backend, conversion.options.situ)
+            weight, bias = conversion.weight(name, device), None if layer.bias is None else decoded(layer.bias)
+            replacements[layer] = QLinear(name, weight, bias, dtype, plan.backend, conversion.options.situ)
     return replacements, conversion.finish(lambda name: weight_bytes(layers[name]))

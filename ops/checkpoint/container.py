@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -51,6 +51,13 @@ class CheckpointError(ValueError):
         )
 
 
+class Packing(NamedTuple):
+    """How a tensor that is decoded as it is read lies in the file."""
+
+    name: str
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Entry:
     """A tensor whose type and shape are known and whose data is fetched by `read()`."""
@@ -59,7 +66,8 @@ class Entry:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
     at_hand: torch.Tensor | None = None  # the same data, where it is already in memory or mapped
-    ends_in_zeros: Callable[[], bool] = lambda: False  # looks at the end of a matrix in a safetensors file
+    ends_in_zeros: Callable[[], bool] = lambda: False  # looks at the end of a matrix in a file
+    packing: Packing | None = None
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Entry:
@@ -79,6 +87,10 @@ class Entry:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def file_bytes(self) -> int:
+        return self.packing.nbytes if self.packing else self.nbytes
 
 
 @dataclass
@@ -115,12 +127,12 @@ def open_tensor_file(path: Path | str) -> TensorFile:
     raise CheckpointError(path, _what_it_is(start))
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
+def stamp_of(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
 def _check_unchanged(path: Path, stamp: tuple[int, int], status: os.stat_result) -> None:
-    if _stamp(status) != stamp:
+    if stamp_of(status) != stamp:
         raise CheckpointError(path, "the file was changed or replaced while it was read; try again once it is whole")
 
 
@@ -129,8 +141,6 @@ def _what_it_is(start: bytes) -> str:
         return f"the file has only {len(start)} bytes; download it again"
     if not any(start):
         return "the file begins with zeros, as an unfinished download does; download it again"
-    if start.startswith(b"GGUF"):
-        return "this is a GGUF file; use the model's safetensors release"
     if start.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model; download the file itself"
     if start.lstrip().startswith(b"<"):
@@ -150,7 +160,7 @@ def parse_json_object(text: bytes | str) -> dict[str, Any]:
 
 
 def _index_safetensors(path: Path, stream: BinaryIO) -> TensorFile:
-    stamp = _stamp(os.fstat(stream.fileno()))
+    stamp = stamp_of(os.fstat(stream.fileno()))
     size = stamp[0]
     stream.seek(0)
     header_bytes = int.from_bytes(stream.read(8), "little")
@@ -175,9 +185,7 @@ def _index_safetensors(path: Path, stream: BinaryIO) -> TensorFile:
         if base + end > size:
             cause = f"the file is truncated: it ends inside tensor {name}, after {size:,} bytes; download it again"
             raise CheckpointError(path, cause)
-        read = partial(_read_span, path, stamp, base + begin, dtype, shape)
-        probed = min(end - begin, _PROBED_BYTES) if len(shape) > 1 else 0
-        entries[name] = Entry(dtype, shape, read, None, partial(_all_zero, path, stamp, base + end - probed, probed))
+        entries[name] = span_entry(path, stamp, base + begin, dtype, shape)
         position = end
     extra = size - base - position
     opens = path.suffix.lower() in SAFETENSORS_SUFFIXES and not extra
@@ -197,6 +205,14 @@ def _span(path: Path, name: str, info: Any) -> tuple[int, int, str, torch.dtype,
     if not counts or end - begin != math.prod(shape) * DTYPES[code].itemsize:
         raise CheckpointError(path, f"the shape and offsets of tensor {name} do not agree")
     return begin, end, name, DTYPES[code], shape
+
+
+def span_entry(path: Path, stamp: tuple[int, int], offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Entry:
+    """The tensor whose bytes start at `offset`."""
+    size = math.prod(shape) * dtype.itemsize
+    probed = min(size, _PROBED_BYTES) if len(shape) > 1 else 0
+    read = partial(_read_span, path, stamp, offset, dtype, shape)
+    return Entry(dtype, shape, read, None, partial(_all_zero, path, stamp, offset + size - probed, probed))
 
 
 def _read_span(
@@ -252,7 +268,7 @@ def _index_pickle(path: Path, stream: BinaryIO) -> TensorFile:
     opens = not misnamed and (chosen in ("", "state_dict") or len(content) == 1)
     unread = [f"{name}.{key}".lstrip(".") for name, table in tables.items() for key in table]
     warnings = [f"{path.name} holds tensors beside the model that are not read: {examples(unread)}."] if unread else []
-    return TensorFile(path, entries, {}, {path: _stamp(os.fstat(stream.fileno()))}, False, opens, warnings)
+    return TensorFile(path, entries, {}, {path: stamp_of(os.fstat(stream.fileno()))}, False, opens, warnings)
 
 
 def _tensors_in(table: object) -> dict[str, torch.Tensor]:

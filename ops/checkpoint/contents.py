@@ -50,6 +50,10 @@ class StoredLayer:
     def nbytes(self) -> int:
         return sum(entry.nbytes for entry in self.fields.values())
 
+    @property
+    def file_bytes(self) -> int:
+        return self.nbytes
+
     def load(self) -> QuantWeight:
         return QuantWeight(self.format, **{name: entry.keep() for name, entry in self.fields.items()})
 
@@ -79,10 +83,17 @@ class Checkpoint:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stock_opens: bool = True  # ComfyUI's loaders find these tensors in the file, in these shapes
+    prefix: str = ""  # what `under` has taken off the keys
 
     @property
     def names(self) -> list[str]:
         return [*self.tensors, *self.layers]
+
+    @property
+    def packed_bytes(self) -> int:
+        """What the tensors take in the file if any of them is packed, as in GGUF; else 0."""
+        entries = self.tensors.values()
+        return sum(entry.file_bytes for entry in entries) if any(entry.packing for entry in entries) else 0
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -113,9 +124,8 @@ class Checkpoint:
         decoded = list(part(dict.fromkeys(self.decoded)))
         tensors = {key: self.tensors[key] for key in SAMPLING_KEYS if key in self.tensors} | part(self.tensors)
         layers, comfy_layers, stay_float = part(self.layers), part(self.comfy_layers), part(self.stay_float)
-        return replace(
-            self, tensors=tensors, layers=layers, comfy_layers=comfy_layers, stay_float=stay_float, decoded=decoded
-        )
+        whole = replace(self, prefix=self.prefix + prefix, decoded=decoded)
+        return replace(whole, tensors=tensors, layers=layers, comfy_layers=comfy_layers, stay_float=stay_float)
 
 
 def is_weight(key: str) -> bool:

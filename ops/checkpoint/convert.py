@@ -17,6 +17,7 @@ from ..convert.report import Report
 from ..weights import QuantWeight
 from .container import CheckpointError
 from .contents import Stock, StoredLayer, layer_name
+from .gguf_file import compare_sizes
 from .leftovers import extras_warnings
 from .names import GUARD_PREFIX, network_prefix, stock_finds, stock_renames
 from .reader import read_checkpoint
@@ -61,7 +62,8 @@ def convert_file(
         lines = [*report.warnings, *(f"{count:>5} {reason}" for reason, count in reasons.items()), *report.notes]
         raise CheckpointError(source, "it has no layer to quantize, so nothing was written.", details=lines)
 
-    tensors: dict[str, Callable[[], Tensor]] = {key: entry.read for key, entry in checkpoint.tensors.items()}
+    entries = {key: entry.to(torch.float16) if entry.packing else entry for key, entry in checkpoint.tensors.items()}
+    tensors: dict[str, Callable[[], Tensor]] = {key: entry.read for key, entry in entries.items()}
     layers: dict[str, Callable[[], QuantWeight]] = {key: layer.load for key, layer in checkpoint.layers.items()}
     floats = {}
     for (key, weight), (name, plan) in zip(weights.items(), plans.items(), strict=True):
@@ -70,7 +72,7 @@ def convert_file(
             layers[prefix + key] = partial(conversion.weight, name, device)
         else:
             layers.pop(prefix + key, None)
-            floats[name] = weight.decoded() if isinstance(weight, StoredLayer) else weight
+            floats[name] = weight.decoded() if isinstance(weight, StoredLayer) else entries[prefix + key]
             tensors[prefix + key] = floats[name].read
 
     kind = model_kind(checkpoint.shapes)
@@ -98,6 +100,8 @@ def convert_file(
         step=progress(len(tensors) + len(layers)),
     )
     conversion.finish(lambda name: floats[name].nbytes)
-    everything: list[FileWeight] = [*checkpoint.tensors.values(), *checkpoint.layers.values()]
-    report.other_bytes = sum(item.nbytes for item in everything) - sum(item.nbytes for item in sources)
+    everything: dict[str, FileWeight] = {**entries, **checkpoint.layers}
+    linear = {prefix + key for key in weights}
+    report.other_bytes = sum(item.nbytes for key, item in everything.items() if key not in linear)
+    compare_sizes(report, checkpoint.packed_bytes)
     return replace(saved, kind=kind, pack_layers=len(layers) if guarded else saved.pack_layers), report

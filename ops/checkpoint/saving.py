@@ -35,6 +35,7 @@ class Saved:
     size: int
     pack_layers: int  # how many layers are in this pack's layout
     kind: ModelKind = DIFFUSION
+    loader: str = "W8A8Loader"
 
     @property
     def stock(self) -> Stock:
@@ -43,7 +44,7 @@ class Saved:
     def __str__(self) -> str:
         opens = "Stock ComfyUI opens it without this pack."
         if self.pack_layers:
-            reader = "W8A8Loader" if self.kind == DIFFUSION else "this pack's load_quantized()"
+            reader = self.loader if self.kind == DIFFUSION else "this pack's load_quantized()"
             opens = f"Only {reader} opens it: {self.pack_layers} layers are in a form that ComfyUI cannot read."
         elif self.stock != Stock.OPENS:
             opens = (

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..text import examples
 from .container import SAFETENSORS_SUFFIXES, CheckpointError, TensorFile, open_tensor_file, parse_json_object
+from .gguf_file import is_gguf, open_gguf
 
 SHARD_NAME = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})(\..+)")
 _NETWORK_FOLDERS = ("transformer", "unet")  # of a diffusers pipeline
@@ -21,11 +22,11 @@ def open_model(path: Path | str) -> TensorFile:
     except OSError as error:
         raise CheckpointError(path, f"cannot be read ({error.strerror or error})") from error
     if len(paths) == 1:
-        return open_tensor_file(paths[0])
+        return _open(paths[0])
     if missing:
         raise CheckpointError(path, f"the model is in {len(paths)} shards, and this folder lacks {examples(missing)}")
     model = TensorFile(path, {}, {}, {}, stock_opens=False)
-    for shard in map(open_tensor_file, paths):
+    for shard in map(_open, paths):
         if twice := sorted(model.entries.keys() & shard.entries.keys()):
             raise CheckpointError(shard.path, f"another shard also holds {examples(twice)}; they are not of one set")
         model.entries |= shard.entries
@@ -34,6 +35,10 @@ def open_model(path: Path | str) -> TensorFile:
         model.warnings += shard.warnings
         model.mappable &= shard.mappable
     return model
+
+
+def _open(path: Path) -> TensorFile:
+    return open_gguf(path) if is_gguf(path) else open_tensor_file(path)
 
 
 def _model_files(path: Path) -> list[Path]:

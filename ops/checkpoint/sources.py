@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..convert.layers import LayerInfo, LayerSource, Placement, StoredCodes
 from ..convert.options import Options
 from ..convert.pipeline import Conversion
+from ..convert.report import Report
 from ..convert.stored import Keep
 from ..schemes.fp8 import FP8_SCHEMES
 from .container import CheckpointError, Entry
@@ -34,7 +35,26 @@ def file_source(info: LayerInfo, weight: FileWeight, placement: Placement) -> La
     stored = None
     if isinstance(weight, StoredLayer):
         stored = StoredCodes(weight.format, weight.load, f"as stored, {weight.layout}", f"decoded from {weight.layout}")
-    return LayerSource(info, weight.nbytes, read, placement, stored)
+    return LayerSource(info, weight.file_bytes, read, placement, stored)
+
+
+class _FileConversion(Conversion):
+    switch = ""  # what turns `requantize` on, if it is off for a quantized file
+
+    def finish(self, float_bytes: Callable[[str], int] | None = None) -> Report:
+        """The report opens with the way to INT8 if FP8 layers were kept, now that it is known how they run."""
+        report, options = super().finish(float_bytes), self.options
+        kept = [layer for layer in report.layers if layer.scheme in FP8_SCHEMES and self.plans[layer.name].as_stored]
+        if not kept or options.scheme in FP8_SCHEMES or not self.switch:
+            return report
+        slow = options.backend != "dequant" and any(layer.backend == "dequant" for layer in kept)
+        state = "get no FP8 matmul on this device, so they are decoded at every step" if slow else "are not INT8"
+        report.warnings.insert(
+            0,
+            f"{len(kept)} layers stay in the file's FP8 and {state}. {self.switch} makes them {options.scheme}, "
+            "which rounds them again and needs no FP8 hardware.",
+        )
+        return report
 
 
 def file_conversion(
@@ -42,10 +62,11 @@ def file_conversion(
 ) -> Conversion:
     """Without `requantize`, no option changes a quantized file. `switch` is how the user turns that on."""
     keep = Keep.EVERYTHING if checkpoint.quantized and not requantize else Keep.IF_PLANNED
-    conversion = Conversion(sources, options, keep, partial(CheckpointError, checkpoint.path))
+    conversion = _FileConversion(sources, options, keep, partial(CheckpointError, checkpoint.path))
     conversion.report.warnings[:0] = checkpoint.warnings
     conversion.report.notes += checkpoint.notes
     if keep is Keep.EVERYTHING:
+        conversion.switch = switch
         _explain_kept(conversion, switch)
     return conversion
 
@@ -60,11 +81,6 @@ def _explain_kept(conversion: Conversion, switch: str) -> None:
     asked = asked or any(getattr(options, name) != getattr(default, name) for name in _CONVERSION_OPTIONS)
     if as_stored and asked:
         report.warn(f"This file is already quantized and stays as it is. {switch} applies the options to it.")
-    elif fp8 := sum(scheme in FP8_SCHEMES for scheme in other):
-        report.warn(
-            f"{fp8} layers stay in the file's FP8 and are not INT8. {switch} makes them {options.scheme}, "
-            "which rounds them again and needs no FP8 hardware."
-        )
     moved = sorted({plan.format.scheme for plan in as_stored if plan.format and plan.backend != options.backend})
     if moved and options.backend != "sparse":
         report.warn(f"backend {options.backend} cannot run the file's {', '.join(moved)} layers; they run as on auto.")

@@ -59,12 +59,14 @@ def summarize(path: Path, verify: bool = False) -> Summary:
     comfy_layers = Counter(checkpoint.comfy_layers.values())
     stored = checkpoint.layers.values()
     schemes = Counter(layer.format.scheme + (" 2:4" if layer.format.sparse else "") for layer in stored) + comfy_layers
-    schemes += Counter(str(entry.dtype).removeprefix("torch.") for entry in checkpoint.matrices().values())
+    matrices = checkpoint.matrices().values()
+    packed = Counter(entry.packing.name for entry in matrices if entry.packing)
+    schemes += packed + Counter(str(entry.dtype).removeprefix("torch.") for entry in matrices if not entry.packing)
     return Summary(
         str(path),
         sum(size for size, _ in file.stamps.values()),
         prefix,
-        dict((Counter(layer.layout for layer in stored) + comfy_layers).most_common()),
+        dict((Counter(layer.layout for layer in stored) + comfy_layers + packed).most_common()),
         dict(schemes.most_common()),
         stock.name.lower(),
         sorted(file.metadata),

@@ -43,6 +43,7 @@ class Report:
     def __post_init__(self) -> None:
         self._logged: set[str] = set()  # not a field: programs pass reports to `asdict` and on to JSON
         self._planning = set(self.warnings)  # those that it is made with are about the options
+        self.packed_bytes = 0  # the model's size as it came, if even the tensors that are not quantized were decoded
 
     def warn(self, message: str, logged: bool = False) -> None:
         """With `logged`, the message is in the log already."""
@@ -62,7 +63,7 @@ class Report:
 
     @property
     def bytes_before(self) -> int:
-        return self.other_bytes + sum(layer.bytes_before for layer in self.layers)
+        return self.packed_bytes or self.other_bytes + sum(layer.bytes_before for layer in self.layers)
 
     @property
     def bytes_after(self) -> int:

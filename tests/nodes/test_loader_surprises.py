@@ -75,6 +75,9 @@ def test_scaled_fp8_stays_fp8_and_the_report_opens_with_that(flux, folder, capsy
     model, report = folder.load(path)
     assert schemes(model) == {"fp8_dynamic"}
     assert report.startswith("Warning: 16 layers stay in the file's FP8") and "requantize" in warnings(report)[0]
+    slow = "fp8_dynamic on dequant" in report
+    for text in (report, folder.load(path, exclude="txt_in")[1]):
+        assert ("no FP8 matmul" in warnings(text)[0]) == slow and "makes them int8_convrot" in warnings(text)[0]
     assert not warnings(folder.load(path, scheme="fp8_dynamic")[1])
     model, report = folder.load(path, requantize=True)
     assert schemes(model) == {"int8_convrot"} and not warnings(report)

@@ -199,7 +199,6 @@ def test_lora_is_not_a_model(ending, tmp_path):
         ((3).to_bytes(8, "little") + b"{,}", "not valid JSON"),
         (b"<!DOCTYPE html><html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
-        (b"GGUF" + bytes(20), "GGUF"),
         (b"PK\x03\x04" + bytes(20), "truncated or damaged"),
     ],
 )

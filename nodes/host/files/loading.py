@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.memory_management
 import comfy.model_management
 import comfy.quant_ops
 import comfy.utils
+import folder_paths
 import torch
 
 from ....ops.checkpoint.container import CheckpointError, Entry, TensorFile
-from ....ops.checkpoint.contents import Checkpoint, StoredLayer
+from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer
 from ....ops.checkpoint.damage import check_values
+from ....ops.checkpoint.gguf_file import GGUF_SUFFIX, compare_sizes
 from ....ops.checkpoint.names import is_turbo_branch
 from ....ops.checkpoint.reader import read_checkpoint
 from ....ops.checkpoint.shards import open_model
@@ -21,6 +24,7 @@ from ....ops.checkpoint.sources import FileWeight, file_conversion, file_source
 from ....ops.convert.options import Options
 from ....ops.convert.pipeline import Conversion
 from ....ops.convert.report import Report
+from ....ops.text import examples
 from ..copy_tree import clone_onto, copy_tree
 from ..linears import describe, linears, loaded_source
 from ..patcher import adopt
@@ -29,9 +33,33 @@ from .building import build, fill
 from .renaming import find_network
 
 
+class ModelFile(NamedTuple):
+    file: TensorFile
+    whole: Checkpoint
+    network: Checkpoint
+
+
+def model_files(folder: str) -> list[str]:
+    """What ComfyUI lists in one of its model folders, and the GGUF files there."""
+    found = (folder_paths.recursive_search(path, [".git"])[0] for path in folder_paths.get_folder_paths(folder))
+    gguf = (name for names in found for name in folder_paths.filter_files_extensions(names, [GGUF_SUFFIX]))
+    return sorted({*folder_paths.get_filename_list(folder), *gguf})
+
+
 def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
     """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
-    network = _open(Path(path), requantize)
+    return load_network(open_model_file(Path(path), requantize), options, requantize)
+
+
+def load_network(
+    source: ModelFile, options: Options, requantize: bool, loaded: Collection[str] = ()
+) -> tuple[Any, Report]:
+    """`loaded` has the prefixes of the file's other parts that the caller has loaded."""
+    network, path = source.network, source.file.path
+    rest = (name for name in source.whole.names if not name.startswith((network.prefix, *loaded, *SAMPLING_KEYS)))
+    if parts := dict.fromkeys(name.partition(".")[0] for name in rest):
+        only = "Not loaded: the file's" if loaded else "Only the diffusion model was loaded, and not the file's"
+        network.notes.append(f"{only} {examples(parts)}.")
     patcher, keys = build(network)
     conversion, weights = _plan(network, patcher, keys, options, requantize)
     layers = linears(patcher.model)
@@ -47,17 +75,18 @@ def load_model(path: Path | str, options: Options, requantize: bool = False) -> 
     # A copy, because the model may also hold a layer outside its tree, and would run that with its placeholder.
     patcher = clone_onto(patcher, copy_tree(patcher.model, replacements)[id(patcher.model)])
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
+    compare_sizes(report, network.packed_bytes)
     patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
     return adopt(patcher, options, report), report
 
 
-def _open(path: Path, requantize: bool) -> Checkpoint:
+def open_model_file(path: Path, requantize: bool) -> ModelFile:
     file = open_model(path)
     if _worth_mapping(file, requantize):
         file = file.mapped_by(_map)
     checkpoint = read_checkpoint(file, comfy.quant_ops.QUANT_ALGOS)
     checkpoint.tensors = {key: entry for key, entry in checkpoint.tensors.items() if not is_turbo_branch(key)}
-    return find_network(checkpoint)
+    return ModelFile(file, checkpoint, find_network(checkpoint))
 
 
 def _map(path: Path) -> dict[str, torch.Tensor]:

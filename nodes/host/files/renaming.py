@@ -12,12 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ....ops.checkpoint.container import CheckpointError, Entry
-from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer, layer_name
+from ....ops.checkpoint.contents import Checkpoint, StoredLayer, layer_name
 from ....ops.checkpoint.joining import Rows, join
 from ....ops.checkpoint.leftovers import unused_warnings
 from ....ops.checkpoint.names import network_prefix, shared_prefixes, stock_renames
 from ....ops.checkpoint.sources import FileWeight
-from ....ops.text import examples
 from .building import MISFIT_ERRORS, detect, shapes_only
 
 # A traced row is numbered _FIRST + weight * _STRIDE + row.
@@ -45,7 +44,7 @@ def find_network(checkpoint: Checkpoint) -> Checkpoint:
         try:
             found = network if _detected(network) else _from_diffusers(network)
             if found is not None and (found is network or _detected(found)):
-                return _noting_the_rest(found, [name for name in names if not name.startswith(prefix)])
+                return found
         except KeyError as error:
             raise CheckpointError(
                 checkpoint.path, f"tensor {error} is missing; is this one shard of several?"
@@ -58,12 +57,6 @@ def find_network(checkpoint: Checkpoint) -> Checkpoint:
     raise CheckpointError(
         checkpoint.path, "ComfyUI detects no diffusion model in it; a newer ComfyUI may know this one"
     )
-
-
-def _noting_the_rest(network: Checkpoint, beside: list[str]) -> Checkpoint:
-    if parts := dict.fromkeys(name.partition(".")[0] for name in beside if name not in SAMPLING_KEYS):
-        network.notes.append(f"Only the diffusion model was loaded, and not the file's {examples(parts)}.")
-    return network
 
 
 def _detected(network: Checkpoint) -> bool:

@@ -13,10 +13,12 @@ import folder_paths
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from ....ops.checkpoint.container import CheckpointError, open_tensor_file
+from ....ops.checkpoint.container import CheckpointError
 from ....ops.checkpoint.saving import Saved, save_model
+from ....ops.checkpoint.shards import open_model
 from ....ops.weights import LowRank, QuantWeight
 from ..copy_tree import make_pristine
+from ..exporting import REARRANGED_ON_SAVING
 from ..layer import QLinear, quantized_layers
 from ..lora.branches import side_branch, sort_patches
 from ..lora.merging import baked_weight
@@ -36,7 +38,7 @@ def output_path(filename_prefix: str) -> Path:
     return Path(folder, f"{name}_{counter:05}_.safetensors")
 
 
-def save_patcher(patcher: Any, path: Path) -> tuple[Saved, list[str]]:
+def save_patcher(patcher: Any, path: Path, clip: Any = None, vae: Any = None) -> tuple[Saved, list[str]]:
     """The file, and warnings. The model is unloaded, and otherwise left as it is."""
     quantized = quantized_layers(patcher.model.diffusion_model)
     if not quantized:
@@ -48,13 +50,18 @@ def save_patcher(patcher: Any, path: Path) -> tuple[Saved, list[str]]:
         )
     metadata, warnings = _source_metadata(patcher)
     make_pristine(patcher)
-    state = _state(patcher, quantized)
+    clip_state, vae_state = clip and _clip_state(clip), vae and _vae_state(vae)
+    if clip and quantized_layers(clip.patcher.model):
+        warnings.append("The text encoder was saved in float16. Pass it through W8A8PatchCLIP again after loading.")
+    # The marks go inside the prefix for a diffusion model loader, and beside it for a checkpoint loader.
+    marks = _sampling_marks(patcher.model)
+    state = _state(patcher, quantized) | marks
     # ComfyUI adds the key prefix that this architecture is found under, and any tensors beside the network.
-    state = patcher.model.state_dict_for_saving(state)
+    state = patcher.model.state_dict_for_saving(state, clip_state_dict=clip_state, vae_state_dict=vae_state) | marks
     layers = {key: partial(_baked, patcher, item) for key, item in state.items() if isinstance(item, _Layer)}
     tensors = {key: item if callable(item) else item.detach for key, item in state.items() if key not in layers}
     saved = save_model(path, tensors, layers, metadata, step=Progress(len(state)).step)
-    return saved, warnings
+    return replace(saved, loader="W8A8CheckpointLoader") if clip or vae else saved, warnings
 
 
 class _Layer(str):
@@ -73,13 +80,38 @@ def _state(patcher: Any, quantized: dict[str, QLinear]) -> dict[str, Any]:
     for key in [key for key in state if _NETWORK + key in patcher.patches and not isinstance(state[key], _Layer)]:
         for part in _parts(key, comfy.utils.get_attr(network, key)):
             state[part] = partial(lambda key, part: patched(key)[part], key, part)
-    # Inside the prefix, where a diffusion model loader still sees them.
-    if patcher.model.model_type == comfy.model_base.ModelType.V_PREDICTION and isinstance(
-        patcher.model, comfy.model_base.SDXL
-    ):
-        zero_snr = getattr(patcher.model.model_sampling, "zsnr", False)
-        state |= dict.fromkeys(("v_pred", "ztsnr") if zero_snr else ("v_pred",), torch.empty(0))
     return state
+
+
+def _sampling_marks(model: Any) -> dict[str, torch.Tensor]:
+    """The keys by which ComfyUI tells what an SDXL model predicts."""
+    if not isinstance(model, comfy.model_base.SDXL):
+        return {}
+    kinds, sampling = comfy.model_base.ModelType, model.model_sampling
+    if model.model_type == kinds.V_PREDICTION:
+        return dict.fromkeys(("v_pred", "ztsnr") if getattr(sampling, "zsnr", False) else ("v_pred",), torch.empty(0))
+    if model.model_type == kinds.V_PREDICTION_EDM:
+        return {"edm_vpred.sigma_max": sampling.sigma_max, "edm_vpred.sigma_min": sampling.sigma_min}
+    if model.model_type == kinds.EDM:
+        return {"edm_mean": model.latent_format.latents_mean, "edm_std": model.latent_format.latents_std}
+    return {}
+
+
+def _clip_state(clip: Any) -> dict[str, Any]:
+    """With its LoRAs, and with a function for each tensor that ComfyUI only renames. W8A8 layers are decoded."""
+    clip.load_model()  # which patches the tensors that ComfyUI does not patch on request
+    ours = {f"{name}.weight" for name in quantized_layers(clip.patcher.model)}
+
+    def read(key: str, lazy: torch.Tensor) -> torch.Tensor:
+        return lazy.to("cpu").half() if key in ours else lazy.to("cpu")
+
+    state = clip.state_dict_for_saving().items()
+    return {key: read(key, t) if REARRANGED_ON_SAVING.search(key) else partial(read, key, t) for key, t in state}
+
+
+def _vae_state(vae: Any) -> dict[str, Any]:
+    vae.throw_exception_if_invalid()
+    return dict(vae.get_sd())
 
 
 def _parts(key: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -113,7 +145,7 @@ def _source_metadata(patcher: Any) -> tuple[dict[str, str], list[str]]:
     cause = "its loader does not say which file that was"
     if isinstance(source, str | Path):
         try:
-            return open_tensor_file(source).metadata, []
+            return open_model(source).metadata, []
         except CheckpointError as error:
             cause = str(error)
     return {}, [f"The header metadata of the model's source was not copied: {cause}."]

@@ -16,6 +16,7 @@ from torch import Tensor
 from ....ops.convert.requantize import is_original, requantize
 from ....ops.schemes import dequantize
 from ....ops.weights import QuantWeight
+from ..gguf_layers import decoded
 from ..layer import QLinear
 from ..layout import unwrap
 from .branches import Patch
@@ -44,7 +45,7 @@ def _original(float_model: Any, key: str, weight: QuantWeight) -> Tensor | None:
             found = comfy.utils.get_attr(source.model, key)
     if found is None or found.is_meta:
         return None
-    found = found.detach().to(weight.codes.device).to(torch.float32)
+    found = decoded(found).detach().to(weight.codes.device).to(torch.float32)
     dense: Tensor = found.dequantize() if isinstance(found, QuantizedTensor) else found
     return dense if is_original(dense, weight) else None
 
