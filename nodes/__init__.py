@@ -6,6 +6,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from .calibrate import W8A8Calibrate, W8A8CalibrateCLIP
 from .calibration_files import W8A8LoadCalibration, W8A8SaveCalibration
+from .checkpoint_loader import W8A8CheckpointLoader
 from .compare import W8A8Compare
 from .doctor import W8A8Doctor
 from .loader import W8A8Loader
@@ -16,6 +17,7 @@ from .save import W8A8Save
 NODES: list[type[io.ComfyNode]] = [
     W8A8Patch,
     W8A8Loader,
+    W8A8CheckpointLoader,
     W8A8PatchCLIP,
     W8A8Save,
     W8A8Calibrate,
