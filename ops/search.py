@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.runtime.device import card, is_capturing, is_out_of_memory
+from ..kernels.runtime.device import card, is_capturing, is_nearly_full, is_out_of_memory
 from ..kernels.runtime.disk_cache import read_entry, write_entry
 from ..kernels.runtime.log import log
 from ..kernels.runtime.memory import unrecorded
@@ -74,6 +74,8 @@ def _search(
                 tried.append(offer)
         with unrecorded(), torch.no_grad():
             operands = operation.example(problem, device)
+            if is_nearly_full(device):
+                return [], False
             calls = {}
             for offer in tried:
                 call = partial(operation.build(offer.kernel, offer.config, problem, device), *operands)

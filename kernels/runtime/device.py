@@ -77,6 +77,11 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def is_nearly_full(device: torch.device) -> bool:
+    """Windows then serves allocations from the host's memory and raises nothing, so a timing means little."""
+    return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 128 << 20
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """A full card says nothing about a kernel. torch, Triton and cuBLAS each report it in their own way."""
     return isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in ("out of memory", "ALLOC_FAILED"))

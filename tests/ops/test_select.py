@@ -313,12 +313,14 @@ def test_noise_does_not_displace_the_first_kernel(table, clock):
     assert select.select(table(searched=True, first=taking(100), second=taking(99))[0], 1, CPU).name == "first"
 
 
-@pytest.mark.parametrize("cause", ["deadline", "full card", "capture"])
+@pytest.mark.parametrize("cause", ["deadline", "full card", "nearly full card", "capture"])
 def test_a_search_that_was_cut_short_is_made_again_at_the_next_start(table, clock, monkeypatch, cause):
     operation, _ = table(searched=True, slow=taking(9), fast=taking(5))
     with monkeypatch.context() as short:
         if cause == "deadline":
             short.setattr(search, "SEARCH_SECONDS", -1)
+        elif cause == "nearly full card":
+            short.setattr(search, "is_nearly_full", lambda _: True)
         elif cause == "full card":
             short.setattr(search, "call_times", lambda calls, _: raising(torch.OutOfMemoryError())(calls))
         else:
