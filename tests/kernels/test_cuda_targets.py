@@ -54,7 +54,7 @@ def test_mma_gemm(arch):
         loop = machine_code.main_loop(cubin, "IMMA")
         shape = 8 * 8 * 16 if card.sm == 75 else 16 * 8 * 32
         assert loop["IMMA"] == tile.warp_rows * tile.warp_columns * tile.depth // shape
-        assert loop.total() / loop["IMMA"] < (2.2 if tile.warp_rows >= 48 else 3.5), (tile, loop)
+        assert loop.total() / loop["IMMA"] < (2.2 if tile.warp_rows * tile.warp_columns >= 64 * 64 else 3.5), (tile, loop)
     if card.e4m3_units:
         compiled("gemm_mma", arch, [((tiles[0], 1), EVERY_TERM._replace(codes=E4M3))])
 
