@@ -97,6 +97,8 @@ def _gemm_kernel(
 def configs(problem: Gemm, card: Card) -> tuple[TritonTile, ...]:
     if problem.codes.is_floating_point and not card.e4m3_units:
         return ()
+    if card.sm and problem.k % 16:  # rows are then read a byte at a time, and a larger tile's addresses spill
+        return (TritonTile(64, 64, 32, 4, 2),)
     return (_AMD if not card.sm else _AMPERE if card.sm < 90 else _NVIDIA)[problem.bucket]
 
 

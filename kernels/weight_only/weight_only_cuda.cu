@@ -209,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, MIN_BLOCKS) w8a8_weight
         const u8* from = inside(8 * octet) ? x + 2 * start : p.x;
 #pragma unroll
         for (int i = 0; i < TOKENS; i += 2, from += 2 * p.x_stride)
-            copy_async(copy_to + i * STEP * 2, from, i < rows, inside(8 * octet));
+            if (i < rows) copy_async(copy_to + i * STEP * 2, from, true, inside(8 * octet));  // as `wanted` it spills on sm_120
         commit_copies();
         __syncwarp();  // keeps ptxas from putting off the weights' loads until after the wait
         await_copies<0>();

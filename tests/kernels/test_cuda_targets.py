@@ -54,7 +54,9 @@ def test_mma_gemm(arch):
         loop = machine_code.main_loop(cubin, "IMMA")
         shape = 8 * 8 * 16 if card.sm == 75 else 16 * 8 * 32
         assert loop["IMMA"] == tile.warp_rows * tile.warp_columns * tile.depth // shape
-        assert loop.total() / loop["IMMA"] < (2.2 if tile.warp_rows * tile.warp_columns >= 64 * 64 else 3.5), (tile, loop)
+        padding = 1 if card.sm >= 120 else 0  # its compiler puts an idle instruction after most MMAs
+        limit = 2.2 if tile.warp_rows * tile.warp_columns >= 64 * 64 else 3.5
+        assert loop.total() / loop["IMMA"] < limit + padding, (tile, loop)
     if card.e4m3_units:
         compiled("gemm_mma", arch, [((tiles[0], 1), EVERY_TERM._replace(codes=E4M3))])
 
@@ -105,7 +107,8 @@ def test_sparse_mma(arch):
         (None, EVERY_TERM._replace(m=32760)),
         (None, PLAIN._replace(m=50, dtype=F32)),
     ]
-    compiled("sparse_mma", arch, cases)
+    for cubin in compiled("sparse_mma", arch, cases, spills=16 if arch == "sm_120" else 0):
+        assert not machine_code.main_loop(cubin, "IMMA").keys() & {"LDL", "STL"}
     configs = [sparse_mma.configs(problem, CARDS[arch])[0] for _, problem in cases]
     assert [tokens for tokens, _ in configs] == [128, 128, 64]
     assert all(stages * sparse_mma.stage_bytes(tokens) <= CARDS[arch].shared_memory for tokens, stages in configs)

@@ -93,7 +93,8 @@ def test_a_checkpoint_is_loaded_and_saved_for_the_stock_loader(sdxl, folder):
     assert torch.equal(encode(clip), encode(expected[1])) and torch.equal(decode(vae), decode(expected[2]))
     for part, key in ((clip, "clip_g.transformer.text_projection.weight"), (vae, "taesd_decoder.1.weight")):
         again, arguments = part.patcher.cached_patcher_init
-        assert torch.equal(again(*arguments).model.state_dict()[key], part.patcher.model.state_dict()[key])
+        reloaded, held = (patcher.model.state_dict()[key].cpu() for patcher in (again(*arguments), part.patcher))
+        assert torch.equal(reloaded, held)
 
     names = ("lora_te1_text_model_encoder_layers_0_mlp_fc2", "lora_te2_text_model_encoder_layers_0_self_attn_v_proj")
     lora = {f"{name}.diff": layouts.matrix(128, width) for name, width in zip(names, (256, 128), strict=True)}
