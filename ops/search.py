@@ -23,6 +23,9 @@ _MARGIN = 1.03  # what a later offer must gain on an earlier one, so that noise 
 _TURN_MS = 2.0
 _orders: dict[str, list[str]] = {}
 
+Found = tuple[list[str], bool]
+"""Labels, the fastest first, and whether the search got to its end."""
+
 
 class Offer(NamedTuple):
     kernel: Kernel
@@ -45,24 +48,29 @@ def ranked(
         return offers
     assert operation.search is not None
     shared, timed = operation.search(problem)
-    facts = card(device), torch.__version__, operation.title, shared, [offer.label for offer in offers]
-    name = f"search-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+    facts = operation.title, shared, [offer.label for offer in offers]
+    order = remembered(facts, device, partial(_search, operation, offers, timed, device, works))
+    return sorted(offers, key=lambda offer: order.index(offer.label) if offer.label in order else len(order))
+
+
+def remembered(facts: tuple[object, ...], device: torch.device, search: Callable[[], Found]) -> list[str]:
+    """The order that a search for these facts once found on this card. Empty if there is none and none can be made."""
+    name = f"search-{hashlib.sha256(repr((card(device), torch.__version__, *facts)).encode()).hexdigest()[:24]}"
     if name not in _orders:
         if stored := read_entry(name):
             _orders[name] = json.loads(stored)
         elif is_capturing(device):
-            return offers
+            return []
         else:
-            _orders[name], whole = _search(operation, offers, timed, device, works)
+            _orders[name], whole = search()
             if whole:  # else the order holds until the next start, which finds the compiled kernels and goes on
                 write_entry(name, json.dumps(_orders[name]).encode())
-    order = _orders[name]
-    return sorted(offers, key=lambda offer: order.index(offer.label) if offer.label in order else len(order))
+    return _orders[name]
 
 
 def _search(
     operation: Operation, offers: list[Offer], problem: Hashable, device: torch.device, works: Callable[[Offer], bool]
-) -> tuple[list[str], bool]:
+) -> Found:
     deadline, whole = time.monotonic() + SEARCH_SECONDS, True
     tried: list[Offer] = []
     try:
@@ -86,10 +94,13 @@ def _search(
         if not is_out_of_memory(error):
             raise
         return [], False
-    handicapped = {
-        label: taken * (_MARGIN if index else 1) for index, (label, taken) in enumerate(zip(calls, times, strict=True))
-    }
-    return sorted(handicapped, key=handicapped.__getitem__), whole
+    return by_time(dict(zip(calls, times, strict=True))), whole
+
+
+def by_time(times: dict[str, float]) -> list[str]:
+    """The fastest first. The others must beat the first of `times` by a margin."""
+    handicapped = {label: taken * (_MARGIN if index else 1) for index, (label, taken) in enumerate(times.items())}
+    return sorted(handicapped, key=handicapped.__getitem__)
 
 
 def _peer_runs(offer: Offer, call: Callable[[], object]) -> bool:
