@@ -1,0 +1,128 @@
+"""INT8 attention in plain torch, with the kernels' own rounding.
+
+1. The means of k and v over the keys are subtracted. Softmax ignores the first, and the second is added back.
+2. Each channel of q and k is balanced to equal peaks, and both are rotated by a signed Hadamard matrix.
+3. q is rounded with a scale for each token, k with four for each tile, and v with one for each channel.
+4. Probabilities are rounded to uint8 relative to the largest in their tile. The denominator sums them unrounded.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..runtime.memory import row_chunks
+from .layout import BLOCK, LOG2E, TILE, TINY, Quantized, key_bias, key_order, padded, width_of
+
+
+def rotation(width: int, device: torch.device) -> Tensor:
+    """Sylvester's matrix of ones and minus ones. Its rows take the Rudin-Shapiro signs, which spread a constant."""
+    matrix = torch.ones(1, 1, dtype=torch.float32)
+    while len(matrix) < width:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    signs = torch.tensor([(-1) ** (channel & channel >> 1).bit_count() for channel in range(width)])
+    return (signs[:, None] * matrix).to(device)
+
+
+def _inverse(peak: Tensor) -> Tensor:
+    return torch.where(peak > TINY, 1 / peak, 0)
+
+
+def _codes(x: Tensor, peak: Tensor) -> Tensor:
+    return (x * (127 * _inverse(peak))).round().nan_to_num(0).to(torch.int8)
+
+
+def _padded(x: Tensor) -> Tensor:
+    return pad(x.float(), (0, width_of(x.shape[1]) - x.shape[1], 0, -len(x) % BLOCK))
+
+
+def _centred(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One head less its mean, with each channel's mean and remaining peak. Dropped keys count for nothing."""
+    x = torch.where(kept, _padded(x), 0)
+    mean = x.sum(0) / kept.sum().clamp(min=1)
+    x = torch.where(kept, x - mean, 0)
+    return x, mean, x.abs().amax(0)
+
+
+def empty_quantized(q: Tensor, k: Tensor, mask: Tensor | None, half_pv: bool) -> Quantized:
+    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    queries, keys, width = padded(queries), padded(keys), width_of(head_dim)
+    return Quantized(
+        q.new_empty(batch, heads, queries, width, dtype=torch.int8),
+        q.new_empty(batch, heads, queries, dtype=torch.float32),
+        q.new_empty(batch, kv_heads, keys, width, dtype=torch.int8),
+        q.new_empty(batch, kv_heads, keys // TILE, 4, dtype=torch.float32),
+        q.new_empty(batch, kv_heads, keys // BLOCK, width, BLOCK, dtype=torch.float16 if half_pv else torch.int8),
+        q.new_empty(batch, kv_heads, width, dtype=torch.float32),
+        q.new_empty(batch, kv_heads, width, dtype=torch.float32),
+        key_bias(mask, batch),
+    )
+
+
+def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, half_pv: bool = False) -> Quantized:
+    """The pre-pass, a head at a time."""
+    to = empty_quantized(q, k, mask, half_pv)
+    (batch, kv_heads, keys, width), group = to.k.shape, q.shape[1] // k.shape[1]
+    turn = rotation(width, q.device)
+    for item, kv_head in product(range(batch), range(kv_heads)):
+        at, heads = (item, kv_head), range(kv_head * group, (kv_head + 1) * group)
+        kept = torch.arange(keys, device=q.device) < k.shape[2] if to.bias is None else to.bias[item] != -math.inf
+
+        x, to.v_mean[at], peak = _centred(v[at], kept[:, None])
+        to.v_scale[at] = peak / 127
+        x = x * (127 * _inverse(peak)) if half_pv else _codes(x, peak)[key_order(keys, q.device)]
+        to.v[at] = x.view(-1, BLOCK, width).mT
+
+        x, _, k_peak = _centred(k[at], kept[:, None])
+        q_peak = torch.stack([_padded(q[item, head]).abs().nan_to_num(0, math.inf).amax(0) for head in heads]).amax(0)
+        level = q_peak.sqrt() * k_peak.sqrt()
+        x = (x * (level * _inverse(k_peak)) @ turn).view(-1, TILE // 8, 4, 2, width)
+        peak = x.abs().amax((1, 3, 4), keepdim=True)
+        to.k[at], to.k_scale[at] = _codes(x, peak).view(keys, width), peak.view(-1, 4) / 127
+
+        for head in heads:
+            x = _padded(q[item, head]) * (level * _inverse(q_peak) * (scale * LOG2E / width)) @ turn
+            peak = x.abs().amax(1, keepdim=True)
+            to.q[item, head], to.q_scale[item, head] = _codes(x, peak), peak[:, 0] / 127
+    return to
+
+
+def attend_ref(x: Quantized, keys: int, out: Tensor, tile: int = TILE) -> Tensor:
+    """Fills `out`, [batch, heads, queries, head dim]. `tile` keys share the scale of their probabilities."""
+    (batch, heads, queries, head_dim), (_, kv_heads, length, width) = out.shape, x.k.shape
+    places = torch.arange(length, device=out.device)
+    for item, head in product(range(batch), range(heads)):
+        at = item, head // (heads // kv_heads)
+        k, k_scale = x.k[at].float(), x.k_scale[at][places // TILE, places % 8 // 2]
+        v = x.v[at].mT.reshape(length, width)[:, :head_dim].float()
+        if x.v.dtype is torch.int8:
+            v = v[key_order(length, out.device).argsort()]
+        bias = (places < keys).float().log() if x.bias is None else x.bias[item]
+        for rows in row_chunks(queries, 4 * length):
+            logits = (x.q[item, head, rows].float() @ k.T).mul_(x.q_scale[item, head, rows, None] * k_scale).add_(bias)
+            logits = logits.view(len(logits), -1, tile)
+            peaks = logits.amax(2, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
+            weights = (peaks - peaks.amax(1, keepdim=True)).exp2()
+            p = logits.sub_(peaks).exp2_().mul_(255)
+            total = (p.sum(2, keepdim=True) * weights).sum(1)
+            p = p.round_() if x.v.dtype is torch.int8 else p.half().float()
+            y = p.mul_(weights).flatten(1) @ v / torch.where(total == 0, 1, total)
+            out[item, head, rows] = y * x.v_scale[at][:head_dim] + x.v_mean[at][:head_dim]
+    return out
+
+
+def empty_output(q: Tensor) -> Tensor:
+    """Shaped as q, with a token's heads adjacent in memory."""
+    batch, heads, queries, head_dim = q.shape
+    return q.new_empty(batch, queries, heads, head_dim).transpose(1, 2)
+
+
+def attention_ref(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, half_pv: bool = False, tile: int = TILE
+) -> Tensor:
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        return attend_ref(prepare_ref(q, k, v, mask, scale, half_pv), k.shape[2], empty_output(q), tile)
