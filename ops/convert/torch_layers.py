@@ -35,8 +35,9 @@ def idle_options(given: dict[str, Any]) -> list[str]:
 
 
 def _class_members(layer: nn.Module) -> dict[str, Any]:
-    """What a subclass adds to `nn.Linear`."""
-    members = {name: value for cls in reversed(type(layer).__mro__) for name, value in vars(cls).items()}
+    """What a subclass adds to `nn.Linear`. What libraries add to torch's classes, `QuantLinear` inherits."""
+    own = [cls for cls in reversed(type(layer).__mro__) if cls not in nn.Linear.__mro__]
+    members = {name: value for cls in own for name, value in vars(cls).items()}
     return {name: value for name, value in members.items() if name not in _STOCK and not name.startswith("__")}
 
 

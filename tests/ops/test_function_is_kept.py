@@ -135,3 +135,12 @@ def test_an_option_that_only_the_nodes_act_on_says_so():
     for options in ({}, {"fuse_blocks": False}, {"fuse_blocks": True}):
         report = quantize_model(nn.Sequential(nn.Linear(256, 256)), **options)
         assert ("fuse_blocks does nothing" in str(report)) == any(options.values())
+
+
+@pytest.mark.parametrize("owner", [nn.Module, nn.Linear])
+def test_a_method_that_a_library_gives_every_module_is_no_obstacle(owner, monkeypatch):
+    """transformers adds `smart_apply` to `nn.Module` when it builds its first model."""
+    monkeypatch.setattr(owner, "added_later", lambda self: self.out_features, raising=False)
+    model = nn.Sequential(nn.Linear(256, 256))
+
+    assert quantize_model(model).quantized and model[0].added_later() == 256
