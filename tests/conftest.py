@@ -52,4 +52,5 @@ def tc_device(monkeypatch):
     if not HAS_GPU:
         kernels.pretend(monkeypatch, kernels.CARDS["gfx1201"])
         monkeypatch.setattr("comfyui_w8a8.ops.select._self_check", lambda *_: None)  # slow there; the test checks
+        kernels.round_fp8_rightly(monkeypatch)
     return kernels.DEVICE

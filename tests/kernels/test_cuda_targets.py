@@ -57,7 +57,7 @@ def test_mma_gemm(arch):
         padding = 1 if card.sm >= 120 else 0  # its compiler puts an idle instruction after most MMAs
         limit = 2.2 if tile.warp_rows * tile.warp_columns >= 64 * 64 else 3.5
         assert loop.total() / loop["IMMA"] < limit + padding, (tile, loop)
-    if card.e4m3_units:
+    if card.e4m3_units and card.sm != 90:  # Hopper's mma.sync has no FP8, and converts to float16 first
         compiled("gemm_mma", arch, [((tiles[0], 1), EVERY_TERM._replace(codes=E4M3))])
 
 

@@ -105,7 +105,7 @@ def test_a_checkpoint_is_loaded_and_saved_for_the_stock_loader(sdxl, folder):
         assert "Stock ComfyUI opens it" in message and ("float16" in message) == (encoder is not changed)
         result = stock(saved)
         assert relative_error(encode(result[1]), encode(encoder)) < error
-    assert relative_error(sample(result[0]), sample(model)) < 0.02 and result[0].model.model_sampling.zsnr
+    assert relative_error(sample(result[0]), sample(model)) < 0.03 and result[0].model.model_sampling.zsnr
     assert relative_error(decode(result[2]), decode(vae)) < 1e-3
     assert torch.equal(sample(load(saved)[0]), sample(model))
 

@@ -52,6 +52,21 @@ def pretend(monkeypatch, card):
     forget_choices(monkeypatch)
 
 
+def round_fp8_rightly(monkeypatch):
+    """Triton's interpreter loses the carry when it rounds to E4M3, so torch does that step."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def rounded(values, source, target, mode):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(values, source, target, mode)
+        return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", rounded)
+
+
 def _dtype(tensor):
     return None if tensor is None else tensor.dtype
 
