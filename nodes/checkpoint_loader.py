@@ -45,10 +45,10 @@ class W8A8CheckpointLoader(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, ckpt_name: str, requantize: bool = False, **widgets: Any) -> io.NodeOutput:
+    def execute(cls, ckpt_name: str, requantize: bool = False, cache: bool = False, **widgets: Any) -> io.NodeOutput:
         options = Options.of(**widgets)
         model, clip, vae, report = load_checkpoint(
-            folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name), options, requantize
+            folder_paths.get_full_path_or_raise(_FOLDER, ckpt_name), options, requantize, cache
         )
         shown = report_output(model, report)
         return io.NodeOutput(model, clip, vae, shown.result[1], ui=shown.ui)

@@ -23,7 +23,16 @@ def loader_inputs() -> list[io.Input]:
         tooltip="Off: a file that is already INT8 or scaled FP8 is opened as it is. On: it is decoded and "
         "quantized as the options say, which rounds twice. Turn it on to run a scaled FP8 file in INT8.",
     )
-    return option_inputs(group_size=requantize)
+    cache = io.Boolean.Input(
+        "cache",
+        default=False,
+        optional=True,
+        tooltip="Keep the quantized weights on disk, so that the next start opens them as it would an INT8 file. "
+        "They also take less RAM. The report says where the files are. Your model file is never changed.",
+    )
+    inputs = option_inputs(group_size=requantize)
+    inputs.insert(inputs.index(requantize) + 1, cache)
+    return inputs
 
 
 class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
@@ -50,6 +59,7 @@ class W8A8Loader(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, unet_name: str, requantize: bool = False, **widgets: Any) -> io.NodeOutput:
+    def execute(cls, unet_name: str, requantize: bool = False, cache: bool = False, **widgets: Any) -> io.NodeOutput:
         options = Options.of(**widgets)
-        return report_output(*load_model(folder_paths.get_full_path_or_raise(_FOLDER, unet_name), options, requantize))
+        path = folder_paths.get_full_path_or_raise(_FOLDER, unet_name)
+        return report_output(*load_model(path, options, requantize, cache))

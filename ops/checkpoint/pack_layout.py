@@ -71,6 +71,11 @@ def recognise_pack(parts: dict[str, Entry], config: LayerConfig) -> StoredLayer:
     return StoredLayer(f"W8A8 version {VERSION}", fmt, found, Stock.REFUSES)
 
 
+def stored_bytes(fmt: WeightFormat) -> int:
+    """The most that a weight of this format takes, without a low-rank correction."""
+    return sum(types[0].itemsize * max(map(math.prod, shapes)) for types, shapes in _required(fmt).values())
+
+
 def _format(values: dict[str, Any]) -> WeightFormat:
     if values.get("version") != VERSION:
         version = values.get("version")

@@ -25,6 +25,10 @@ _ON_WINDOWS = os.name == "nt"
 _WINDOWS_TRAP = re.compile(r"(?i).*:.*|(con|prn|aux|nul|com\d|lpt\d) *(\..*)?")
 
 
+class WriteError(CheckpointError):
+    """The fault is with the file that is written, not with what goes into it."""
+
+
 def write_tensors(
     path: Path,
     tensors: Iterable[tuple[str, torch.Tensor]],
@@ -32,17 +36,19 @@ def write_tensors(
     metadata: Mapping[str, str],
     *,
     overwrite: bool = False,
+    durable: bool = True,
 ) -> int:
     """Stream `tensors` to `path` and return the file's size.
 
     The header comes first in the file but is known last, so room is set aside for `possible_names`, which must
-    include every name that `tensors` yields. After any exception `path` is as it was.
+    include every name that `tensors` yields. After any exception `path` is as it was. Unless `durable`, a power
+    cut soon afterwards may damage the file.
     """
     check_target(path, overwrite)
     room = len(_encode({METADATA_KEY: metadata})) + sum(len(_encode(name)) + _ENTRY_BYTES for name in possible_names)
     room += -room % _ALIGNMENT
     if room > MAX_HEADER_BYTES:
-        raise CheckpointError(path, f"the header would need {room:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+        raise WriteError(path, f"the header would need {room:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
     partial = path.with_name(f"w8a8-{uuid.uuid4().hex[:12]}.partial")
     try:
         with partial.open("xb") as stream:
@@ -50,40 +56,41 @@ def write_tensors(
             entries = _write_data(stream, tensors)
             header = _encode({METADATA_KEY: metadata, **entries} if metadata else entries)
             if len(header) > room:
-                raise CheckpointError(path, "the header outgrew the room set aside for it")
+                raise WriteError(path, "the header outgrew the room set aside for it")
             size = stream.tell()
             stream.seek(0)
             stream.write(room.to_bytes(8, "little") + header.ljust(room))
             stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                os.fsync(stream.fileno())
         _check_free(path, overwrite)
     except BaseException as error:
         with suppress(OSError):
             partial.unlink()
         if isinstance(error, OSError):
-            raise CheckpointError(path, f"was not written ({error.strerror or error})") from error
+            raise WriteError(path, f"was not written ({error.strerror or error})") from error
         raise
-    _rename(partial, path)
+    rename_finished(partial, path)
     return size
 
 
 def check_target(path: Path, overwrite: bool) -> None:
     """Raises CheckpointError unless `path` can be written. The file system is asked, with a name that is no shorter."""
     if "\0" in str(path):
-        raise CheckpointError(path, "was not written (its name holds a null character)")
+        raise WriteError(path, "was not written (its name holds a null character)")
     if _ON_WINDOWS and _WINDOWS_TRAP.fullmatch(path.name):
-        raise CheckpointError(path, "was not written (Windows gives this name another meaning)")
+        raise WriteError(path, "was not written (Windows gives this name another meaning)")
     try:
         _check_free(path, overwrite)
         trial = path.with_suffix("." + uuid.uuid4().hex[: max(len(path.suffix) - 1, 8)])
         trial.touch(exist_ok=False)
     except OSError as error:
-        raise CheckpointError(path, f"was not written ({error.strerror or error})") from error
+        raise WriteError(path, f"was not written ({error.strerror or error})") from error
     with suppress(OSError):
         trial.unlink()
 
 
-def _rename(finished: Path, path: Path) -> None:
+def rename_finished(finished: Path, path: Path) -> None:
     for wait in (*_LOCK_WAITS, None):
         try:
             finished.replace(path)
@@ -91,15 +98,15 @@ def _rename(finished: Path, path: Path) -> None:
         except OSError as error:
             if wait is None or not isinstance(error, PermissionError):
                 cause = f"could not be given its name ({error.strerror}). The finished file is {finished}; rename it"
-                raise CheckpointError(path, cause) from error
+                raise WriteError(path, cause) from error
             time.sleep(wait)
 
 
 def _check_free(path: Path, overwrite: bool) -> None:
     if path.is_dir():
-        raise CheckpointError(path, "is a folder; give the name of a file")
+        raise WriteError(path, "is a folder; give the name of a file")
     if path.exists() and not overwrite:
-        raise CheckpointError(path, "already exists and was left alone")
+        raise WriteError(path, "already exists and was left alone")
 
 
 def _encode(value: Any) -> bytes:

@@ -14,7 +14,7 @@ from ..schemes.fp8 import E4M3, FP8_SCHEMES
 from ..versions import require_torch
 from ..weights import QuantWeight
 from .layers import LayerPlan, LayerSource
-from .losses import describe
+from .losses import Loss, describe
 from .options import FLOAT, Options
 from .policy import plan_layers
 from .report import LayerRecord, Report
@@ -47,6 +47,7 @@ class Conversion:
             raise error(str(fault)) from fault
         self.plans = {plan.name: settle(self.sources[plan.name], plan, options, keep) for plan in plans}
         self.report = Report(warnings=warnings)
+        self.ready: dict[str, tuple[QuantWeight, Loss | None]] = {}  # results of `quantize` that a cache has kept
         self._records: dict[str, LayerRecord] = {}
         for plan in plans:
             self._avoid_missing_fp8(plan)
@@ -64,10 +65,15 @@ class Conversion:
         self.report.warn(f"{lacks}, so the FP8 layers were decoded and quantized as the options say.")
 
     @property
+    def pending(self) -> list[str]:
+        """The layers that `weight` has to quantize."""
+        new = (name for name, plan in self.plans.items() if plan.format is not None and not plan.as_stored)
+        return [name for name in new if name not in self.ready]
+
+    @property
     def workspace_bytes(self) -> int:
         """About the most memory that `weight` takes on its device."""
-        new = (plan for plan in self.plans.values() if plan.format is not None and not plan.as_stored)
-        return max((workspace_bytes(plan, self.options) for plan in new), default=0)
+        return max((workspace_bytes(self.plans[name], self.options) for name in self.pending), default=0)
 
     def weight(self, name: str, device: torch.device | None = None) -> QuantWeight:
         """The layer's weight at its home, with its kernels warmed up. New codes are made on `device`, or at home."""
@@ -77,7 +83,10 @@ class Conversion:
         if plan.as_stored and source.stored is not None:
             weight = replace(source.stored.load(), format=fmt).to(home)
         else:
-            weight = offloaded(self._quantize(name, device or home), home)
+            weight, loss = self.ready.get(name) or self.quantize(name, device or home)
+            weight = offloaded(weight, home)
+            if loss is not None:
+                self.report.losses.append(loss)
         route = Runner(name, fmt, plan.backend, self.options.situ).warm_up(*runs) if runs else _NO_ROUTE
         for warning in route.warnings:
             self.report.warn(warning, logged=True)
@@ -86,17 +95,15 @@ class Conversion:
         self._records[name] = LayerRecord(name, fmt.scheme, route.backend, reason, *sizes, fmt.sparse, route.kernels)
         return weight
 
-    def _quantize(self, name: str, device: torch.device) -> QuantWeight:
+    def quantize(self, name: str, device: torch.device) -> tuple[QuantWeight, Loss | None]:
+        """New codes on `device`, and what they lost. The report is not told."""
         w = self.sources[name].read(device)
         if not device_holds(device, w.dtype):
             w = w.bfloat16()
         try:
-            weight, loss = quantize_layer(w, self.plans[name], self.options, device)
+            return quantize_layer(w, self.plans[name], self.options, device)
         except ValueError as fault:
             raise self._error(str(fault)) from fault
-        if loss is not None:
-            self.report.losses.append(loss)
-        return weight
 
     def finish(self, float_bytes: Callable[[str], int] | None = None) -> Report:
         """The report. `float_bytes(name)` is the size of a layer that was not quantized, if that has changed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -27,6 +28,12 @@ def workspace_bytes(plan: LayerPlan, options: Options) -> int:
     """About the most memory that `quantize_layer` takes on its device."""
     n, k = plan.out_features, plan.in_features
     return 4 * (4 * n * k if options.calibration is None else 7 * n * k + 4 * k * k)
+
+
+def recipe(plans: Iterable[LayerPlan], options: Options) -> list[object]:
+    """All that decides the results of `quantize_layer`, beside the weights, the calibration and the device."""
+    corrected = options.calibration is not None
+    return [(p.name, p.format, p.format.sparse and corrected and options.sparse_rank) for p in plans if p.format]
 
 
 def quantize_layer(

@@ -53,7 +53,7 @@ def test_wheel_holds_every_source_and_nothing_else(wheel, repository):
 def test_wheel_asks_for_nothing_that_could_replace_torch(site):
     (distribution,) = importlib.metadata.distributions(path=[str(site)])
 
-    assert [name for name in distribution.requires if "extra ==" not in name] == ["numpy"]
+    assert [name for name in distribution.requires if "extra ==" not in name] == ["filelock", "numpy"]
 
 
 def test_git_url_installs_the_same_package(repository, site, tmp_path):

@@ -87,7 +87,8 @@ def save(folder, model, **parts):
 def test_a_checkpoint_is_loaded_and_saved_for_the_stock_loader(sdxl, folder):
     path = folder.write(sdxl | {"model_ema.decay": torch.ones(())})
     assert path.name in W8A8CheckpointLoader.define_schema().inputs[0].options
-    (model, clip, vae, report), expected = load(path), stock(path)
+    (model, clip, vae, report), expected = load(path, cache=True), stock(path)
+    assert "Cache: wrote" in report
     assert layers(model) and "Not loaded: the file's model_ema." in report and "empty" not in report
     assert relative_error(sample(model), sample(expected[0])) < 0.03
     assert torch.equal(encode(clip), encode(expected[1])) and torch.equal(decode(vae), decode(expected[2]))

@@ -12,4 +12,5 @@ def test_a_new_shared_option_goes_after_every_input_of_the_loader(monkeypatch):
 
     before, shared = names(), options._shared_inputs
     monkeypatch.setattr(options, "_shared_inputs", lambda: [*shared(), io.Boolean.Input("newer", optional=True)])
-    assert "requantize" in before and names() == [*before, "newer"]
+    assert before[before.index("group_size") + 1 :][:2] == ["requantize", "cache"]
+    assert names() == [*before, "newer"]

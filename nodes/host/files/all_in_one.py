@@ -25,11 +25,13 @@ _NETWORK = "model.diffusion_model."
 _SGM_ENCODERS = "conditioner.embedders."  # of SD2 and SDXL, whose configs do not list it
 
 
-def load_checkpoint(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Any, Any, Report]:
+def load_checkpoint(
+    path: Path | str, options: Options, requantize: bool = False, cache: bool = False
+) -> tuple[Any, Any, Any, Report]:
     """The model, the CLIP, the VAE and the report. Like ComfyUI, it gives None for a CLIP that the file lacks."""
     source = open_model_file(Path(path), requantize)
     clip, vae, loaded = _load_parts(source)  # first, because it is quick and may fail
-    model, report = load_network(source, options, requantize, loaded)
+    model, report = load_network(source, options, requantize, cache, loaded)
     return model, clip, vae, report
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ import comfy.memory_management
 import comfy.model_management
 import comfy.quant_ops
 import comfy.utils
+import comfyui_version
 import folder_paths
 import torch
 
+from ....ops.checkpoint.cache import Host, use_cache
 from ....ops.checkpoint.container import CheckpointError, Entry, TensorFile
 from ....ops.checkpoint.contents import SAMPLING_KEYS, Checkpoint, StoredLayer
 from ....ops.checkpoint.damage import check_values
@@ -29,6 +31,7 @@ from ..copy_tree import clone_onto, copy_tree
 from ..linears import describe, linears, loaded_source
 from ..patcher import adopt
 from ..patching import convert_layers, placement
+from ..progress import Progress, conversion_device
 from .building import build, fill
 from .renaming import find_network
 
@@ -46,13 +49,13 @@ def model_files(folder: str) -> list[str]:
     return sorted({*folder_paths.get_filename_list(folder), *gguf})
 
 
-def load_model(path: Path | str, options: Options, requantize: bool = False) -> tuple[Any, Report]:
+def load_model(path: Path | str, options: Options, requantize: bool = False, cache: bool = False) -> tuple[Any, Report]:
     """Float weights are quantized as `options` say. Stored codes are kept, unless `requantize` is set."""
-    return load_network(open_model_file(Path(path), requantize), options, requantize)
+    return load_network(open_model_file(Path(path), requantize), options, requantize, cache)
 
 
 def load_network(
-    source: ModelFile, options: Options, requantize: bool, loaded: Collection[str] = ()
+    source: ModelFile, options: Options, requantize: bool, cache: bool, loaded: Collection[str] = ()
 ) -> tuple[Any, Report]:
     """`loaded` has the prefixes of the file's other parts that the caller has loaded."""
     network, path = source.network, source.file.path
@@ -65,6 +68,7 @@ def load_network(
     layers = linears(patcher.model)
     rounded = {keys[layers[name]] for name, plan in conversion.plans.items() if plan.format and not plan.as_stored}
     check_values(network, skip=rounded | network.unused)  # the former are checked as they are quantized
+    cache_notes = [use_cache(conversion, source.file, _cache_host(conversion))] if cache else []
 
     def leave(layer: Any) -> None:
         if (weight := weights.get(layer)) is not None:
@@ -77,7 +81,9 @@ def load_network(
     report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
     compare_sizes(report, network.packed_bytes)
     patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
-    return adopt(patcher, options, report), report
+    patcher = adopt(patcher, options, report)
+    report.notes += cache_notes
+    return patcher, report
 
 
 def open_model_file(path: Path, requantize: bool) -> ModelFile:
@@ -94,6 +100,16 @@ def _map(path: Path) -> dict[str, torch.Tensor]:
         return dict(comfy.utils.load_torch_file(str(path)))
     except Exception as error:  # safetensors has an exception type of its own
         raise CheckpointError(path, f"ComfyUI cannot open it ({error})") from error
+
+
+def _cache_host(conversion: Conversion) -> Host:
+    def begin() -> Callable[[], None]:
+        conversion_device(conversion.workspace_bytes)
+        return Progress(len(conversion.pending)).step
+
+    memory = comfy.model_management
+    cancel = memory.throw_exception_if_processing_interrupted
+    return Host(comfyui_version.__version__, memory.get_torch_device(), _map, begin, cancel)
 
 
 def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
