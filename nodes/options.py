@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ..kernels.runtime.log import log
 from ..ops.convert.options import BACKENDS, GROUP_CHOICES, SITU_MODES, Options
 from ..ops.convert.report import Report
 from ..ops.schemes import SCHEMES
+from .host import after_run, usage
 
 CATEGORY = "W8A8"
 Calibration = io.Custom("W8A8_CALIBRATION")
@@ -150,4 +151,4 @@ def report_output(value: Any, report: Report) -> io.NodeOutput:
     text = str(report)
     report.log_warnings()
     log.info("W8A8: quantized %d of %d linear layers.", len(report.quantized), len(report.layers))
-    return io.NodeOutput(value, text, ui=ui.PreviewText(text))
+    return io.NodeOutput(value, text, ui=after_run.Shown(text, getattr(value, "patcher", value), usage.KEY))

@@ -1,4 +1,4 @@
-// Shows the text that a W8A8 node reports, on the node, and says when it no longer describes the workflow.
+// Shows a W8A8 node's report on the node, below what its last sampling run said, and says when either is old.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { ComfyWidgets } from "../../scripts/widgets.js";
@@ -7,9 +7,11 @@ const WIDGET = "report";
 const HEIGHT = 150;
 const CHANGED = "OLD REPORT: the workflow has changed since. Run it again.";
 const NOT_RUN = "OLD REPORT: from an earlier run.";
+const OLD_RUN = "OLD: an earlier sampling run";
 
 // Undo and tab switches rebuild the nodes, so reports are kept here, by workflow and execution id.
-const reports = new Map(); // key -> { text, settings, current }
+const reports = new Map(); // key -> { text, token, settings, current }
+const runs = new Map(); // a report's token -> for each sampler, by its key, { lines, title, sampling, current }
 const jobs = new Map(); // prompt id -> what `snapshot` gave when it was queued
 let queueing = Promise.resolve();
 
@@ -21,24 +23,28 @@ document.head.append(style);
 
 const boxOf = (node) => node.widgets?.find((widget) => widget.options?.["data-w8a8-report"]);
 
-// Each node that reports, once for each use of its subgraph. A path is the subgraph nodes around it, then itself.
-function* paths(graph = app.rootGraph, around = []) {
+// Each node that is wanted, once for each use of its subgraph. A path is the subgraph nodes around it, then itself.
+function* paths(wanted = boxOf, graph = app.rootGraph, around = []) {
   for (const node of graph.nodes) {
-    if (node.subgraph) yield* paths(node.subgraph, [...around, node]);
-    else if (boxOf(node)) yield [...around, node];
+    if (node.subgraph) yield* paths(wanted, node.subgraph, [...around, node]);
+    else if (wanted(node)) yield [...around, node];
   }
 }
+
+const maySample = (node) => node.inputs?.some((input) => ["MODEL", "GUIDER"].includes(input.type));
 
 const executionId = (path) => path.map((node) => node.id).join(":");
 const keyOf = (path) => `${app.rootGraph.id}/${executionId(path)}`;
 
 // All that a node's result depends on, as text: the mode, widgets and wires of the node and of those that feed it.
-function settingsOf(path) {
+// A seed changes as soon as a run is queued, and has no bearing on what that run's lines say.
+function settingsOf(path, withSeeds = true) {
   const nodes = new Set(path);
   const facts = [];
   for (const node of nodes) {
     const links = node.inputs.map((input) => node.graph.getLink(input.link)).filter(Boolean);
-    const widgets = (node.widgets ?? []).filter((each) => each.serialize !== false && each.options?.serialize !== false);
+    const saved = (node.widgets ?? []).filter((each) => each.serialize !== false && each.options?.serialize !== false);
+    const widgets = saved.filter((each) => withSeeds || !/seed$/.test(each.name));
     const wires = links.map((link) => `${node.inputs[link.target_slot]?.name} ${link.origin_id} ${link.origin_slot}`);
     facts.push(JSON.stringify([node.type, node.mode, widgets.map((widget) => widget.value), wires.sort()]));
     const inner = path.includes(node) ? [] : (node.subgraph?.nodes ?? []);
@@ -50,14 +56,41 @@ function settingsOf(path) {
 }
 
 function snapshot() {
-  return new Map([...paths()].map((path) => [executionId(path), { key: keyOf(path), settings: settingsOf(path) }]));
+  const describe = (path) => ({
+    key: keyOf(path),
+    title: path.at(-1).title,
+    settings: boxOf(path.at(-1)) && settingsOf(path),
+    sampling: maySample(path.at(-1)) && settingsOf(path, false),
+  });
+  return new Map([...paths(() => true)].map((path) => [executionId(path), describe(path)]));
+}
+
+// What the samplers that used a node's model have said of it, each in a paragraph.
+function runsOf(report) {
+  const here = new Map([...paths(() => true)].map((path) => [keyOf(path), path]));
+  const all = [...(runs.get(report.token) ?? [])].filter(([key]) => key.startsWith(`${app.rootGraph.id}/`));
+  return all.map(([key, { lines, title, sampling, current }]) => {
+    const path = here.get(key);
+    const holds = current && path && (!sampling || sampling === settingsOf(path, false));
+    return [`${holds ? "Last run" : OLD_RUN}, in ${title}:`, ...lines].join("\n");
+  });
+}
+
+function recordRun(job, { token, lines, node }) {
+  const id = String(node).split(".")[0]; // a node that expands into others gives them its id as a prefix
+  const sampler = job.get(id);
+  if (!sampler) return;
+  const kept = [...(runs.get(token) ?? [])].filter(([, run]) => run.current);
+  const title = `${sampler.title} #${id}`;
+  const run = { lines: lines.map(withTitles), title, sampling: sampler.sampling, current: !sampler.unknown };
+  runs.set(token, new Map([...kept, [sampler.key, run]].filter(([, each]) => each.lines.length)));
 }
 
 function textOf(path) {
   const report = reports.get(keyOf(path));
   if (!report) return "";
   if (report.settings !== settingsOf(path)) return `${CHANGED}\n\n${report.text}`;
-  return report.current ? report.text : `${NOT_RUN}\n\n${report.text}`;
+  return [...(report.current ? runsOf(report) : [NOT_RUN]), report.text].join("\n\n");
 }
 
 function refresh() {
@@ -80,14 +113,18 @@ function withTitles(text) {
   return text.replace(/(?<= )W8A8[A-Z]\w+(?![\w/]|\.\w)/g, (id) => LiteGraph.registered_node_types[id]?.title ?? id);
 }
 
-function record(target, text) {
-  if (target) reports.set(target.key, { text: withTitles(text), settings: target.settings, current: true });
+function record(target, text, token) {
+  if (target?.settings || target?.unknown) reports.set(target.key, { text: withTitles(text), token, settings: target.settings, current: true });
 }
 
 function setCurrent(targets, current) {
   for (const target of targets) {
     const report = reports.get(target?.key);
     if (report) report.current = current && report.settings === target.settings;
+    for (const bySampler of runs.values()) {
+      const run = bySampler.get(target?.key);
+      if (run) run.current = current && run.sampling === target.sampling;
+    }
   }
 }
 
@@ -109,13 +146,16 @@ function followRuns() {
     api.addEventListener(event, async ({ detail }) => {
       await queueing; // a run's first events can come before the answer that gives its id
       // A run that was queued before the page loaded has unknown settings, so its reports show as old.
-      const unknown = () => new Map([...snapshot()].map(([id, { key }]) => [id, { key }]));
+      const unknown = () => new Map([...snapshot()].map(([id, { key, title }]) => [id, { key, title, unknown: true }]));
       handle(jobs.get(detail.prompt_id) ?? unknown(), detail);
       refresh();
     });
   on("execution_start", (job) => setCurrent(job.values(), false));
   on("execution_cached", (job, { nodes }) => setCurrent(nodes.map((id) => job.get(id)), true));
-  on("executed", (job, { node, output }) => output?.text && record(job.get(node), output.text.join("\n")));
+  on("executed", (job, { node, output }) => {
+    if (output?.text) record(job.get(node), output.text.join("\n"), output.w8a8_token?.[0]);
+  });
+  on("w8a8.after_run", recordRun);
   on("execution_error", (job, error) => record(job.get(error.node_id), `Error: ${error.exception_message}`));
   for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
     on(end, (_, detail) => jobs.delete(detail.prompt_id));

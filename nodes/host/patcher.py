@@ -25,7 +25,7 @@ from ...ops.convert.report import Report
 from ...ops.convert.weight import offloaded
 from ...ops.schemes import dequantize
 from ...ops.weights import QuantWeight
-from . import compat, residency, usage
+from . import after_run, compat, residency, usage
 from .carry_over import carry_over
 from .combined import disband_groups
 from .copy_tree import clone_onto, copy_tree, make_pristine
@@ -231,6 +231,7 @@ def adopt(patcher: Any, options: Options, report: Report) -> Any:
     _mix_in(patcher)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "w8a8", _after_clone)
     patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "w8a8", _before_run)
+    after_run.follow(patcher, usage.KEY, usage.watch)
     patcher.model_size()  # now, while nothing is merged in
     # ComfyUI rebuilds a model for other GPUs, torch.compile and hooks. Its own recipe would give the float model.
     handle = patcher.clone()

@@ -1,15 +1,36 @@
-"""Reports quantized layers that ComfyUI or another node went around, so that it never happens unnoticed."""
+"""What really ran: the time of a step, and quantized layers that ComfyUI or another node went around."""
 
 from __future__ import annotations
 
+import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ...kernels.runtime.log import warn_once
+from .after_run import Run
 from .layer import quantized_layers
 from .layout import LayerTag
+
+KEY = "w8a8"
+
+
+def watch(patcher: Any) -> Callable[[Run], list[str]]:
+    """The lines that the converting node shows after a run."""
+    return lambda run: _timing(run.step_seconds)
+
+
+def _timing(seconds: list[float]) -> list[str]:
+    if len(seconds) < 2:
+        return [f"{_duration(only)} for the only step, warm-up included." for only in seconds]
+    typical = _duration(statistics.median(seconds[1:]))
+    return [f"{typical} a step, over {len(seconds)} steps. The first took {_duration(seconds[0])}."]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def start_run(model: torch.nn.Module) -> None:

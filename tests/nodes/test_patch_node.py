@@ -95,7 +95,7 @@ def test_the_report_is_shown_and_returned_with_true_sizes():
     model = flux()
     output = W8A8Patch.execute(model, exclude="single_blocks.1")
     patched, text = output.result
-    assert output.ui.as_dict() == {"text": (text,)}
+    assert output.ui.as_dict()["text"] == (text,)
     assert f"Quantized {len(layers(patched))} of " in text
     sizes = [float(size) * 1e6 for size in re.search(r"([\d.]+) MB -> ([\d.]+) MB", text).groups()]
     assert sizes == pytest.approx([model.model_size(), patched.model_size()], rel=0.01)

@@ -22,6 +22,8 @@ _SCREEN_POINT = """([id, kind, name]) => {
     return app.canvasPosToClientPos(point);
 }"""
 
+_RUNS = r"(?:(?:Last run|OLD: an earlier)[^\n]*\n(?:[^\n]+\n)+\n)*"
+
 _RUN = """async () => {
     const ends = ["execution_success", "execution_error"];
     const ended = new Promise((done) => ends.forEach((end) => app.api.addEventListener(end, done, { once: true })));
@@ -141,7 +143,11 @@ class Editor:
         return self.page.locator(f'[data-of="{node}"]:visible, [data-node-id="{node}"] [data-w8a8-report]:visible')
 
     def report(self, node_type, pattern):
-        """The report on screen, once it starts with `pattern`."""
+        """The report on screen without the lines of sampling runs above it, once it starts with `pattern`."""
+        return re.sub(f"^{_RUNS}", "", self.shown(node_type, _RUNS + pattern))
+
+    def shown(self, node_type, pattern):
+        """All the text on the node, once it starts with `pattern`."""
         from playwright.sync_api import expect
 
         box = self.box(node_type)

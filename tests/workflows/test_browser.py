@@ -118,6 +118,28 @@ def test_a_report_is_current_or_says_that_it_is_old(editor, bench, renderer, tmp
     editor.report(patch, "OLD REPORT: from an earlier run")
 
 
+def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, tmp_path):
+    patch = "W8A8Patch"
+    bench.sample(bench.add(patch, model=bench.load(), backend="dequant"))
+    editor.open(bench.nodes)
+    editor.run()  # which also draws the next seed
+    editor.shown(patch, r"Last run, in KSampler #\d+:\n[\d.]+ m?s a step, over 2 steps.*Quantized")
+    editor.page.screenshot(path=tmp_path / "run.png")
+
+    editor.set_widget("KSampler", "steps", 1)
+    editor.shown(patch, "OLD: an earlier sampling run, in KSampler.*over 2 steps")
+    editor.edit("KSampler", "node.widgets.find((each) => each.name === 'control_after_generate').value = 'fixed'")
+    editor.run()
+    once = editor.shown(patch, "Last run.*the only step")
+    editor.run()  # all of it is cached
+    assert editor.shown(patch, "Last run") == once and "2 steps" not in once
+
+    renumbered = json.loads(re.sub(r'"(\d+)"(?=[:,])', r'"10\1"', json.dumps(bench.nodes)))
+    editor.open(renumbered)  # ComfyUI gives this node the cached model of the other one
+    editor.run()
+    editor.shown(patch, r"Last run, in KSampler #10\d+:.*over 2 steps")
+
+
 def test_a_report_in_a_subgraph_returns_with_its_tab(editor, bench, renderer, tmp_path):
     bench.sample(bench.add("W8A8Patch", model=bench.load(), backend="dequant"), steps=1)
     editor.open(bench.nodes)
