@@ -21,7 +21,7 @@ from .gguf_layers import decoded, gguf_bytes, make_stock
 from .layer import QLinear, quantized_layers
 from .linears import describe, is_flagged_fp8, linears, loaded_source, weight_bytes
 from .patcher import adopt
-from .progress import Progress, conversion_device
+from .progress import Progress, conversion_device, may_pin
 
 
 def patch_model(patcher: Any, options: Options) -> tuple[Any, Report]:
@@ -86,12 +86,13 @@ def convert_layers(
     layers, dtype = linears(patcher.model), compute_dtype(patcher)
     device, progress = conversion_device(conversion.workspace_bytes), Progress(len(conversion.plans))
     replacements: dict[torch.nn.Module, torch.nn.Module] = {}
-    for name, plan in conversion.plans.items():
-        progress.step()
-        layer = layers[name]
-        if plan.format is None:
-            leave(layer)
-        else:
-            weight, bias = conversion.weight(name, device), None if layer.bias is None else decoded(layer.bias)
-            replacements[layer] = QLinear(name, weight, bias, dtype, plan.backend, conversion.options.situ)
+    with conversion.reading_ahead(device, may_pin()):
+        for name, plan in conversion.plans.items():
+            progress.step()
+            layer = layers[name]
+            if plan.format is None:
+                leave(layer)
+            else:
+                weight, bias = conversion.weight(name, device), None if layer.bias is None else decoded(layer.bias)
+                replacements[layer] = QLinear(name, weight, bias, dtype, plan.backend, conversion.options.situ)
     return replacements, conversion.finish(lambda name: weight_bytes(layers[name]))

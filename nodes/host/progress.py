@@ -5,6 +5,7 @@ from __future__ import annotations
 import comfy.model_management
 import comfy.utils
 import torch
+from comfy.cli_args import args
 
 
 class Progress:
@@ -24,3 +25,7 @@ def conversion_device(room: int) -> torch.device:
     if device.type != "cpu":
         comfy.model_management.free_memory(room, device)
     return device
+
+
+def may_pin() -> bool:
+    return not getattr(args, "disable_pinned_memory", False)

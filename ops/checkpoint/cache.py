@@ -26,7 +26,7 @@ from ..text import printable
 from ..weights import TENSOR_FIELDS, QuantWeight
 from .cache_folder import Cancel, NotCachedError, Slot, digest, is_whole, size_limit
 from .config import config_tensor
-from .container import CheckpointError, TensorFile, raw_bytes, span_entry
+from .container import CheckpointError, Span, TensorFile, raw_bytes
 from .pack_layout import stored_bytes
 from .writer import WriteError, write_tensors
 
@@ -52,6 +52,7 @@ class Host(NamedTuple):
 
     version: str  # of the code that says which of a file's weights is which layer's
     device: torch.device  # where codes are made
+    pinned: bool  # weights may go there through pinned memory
     map: Callable[[Path], Mapping[str, Tensor]]  # opens a file as it opens models; raises CheckpointError
     begin: Callable[[], Callable[[], object]]  # makes room on the device, and returns what to call at each layer
     cancel: Cancel
@@ -131,7 +132,8 @@ def _write(conversion: Conversion, path: Path, host: Host) -> Path:
         yield _LOSSES, config_tensor(losses)
 
     keys = [_LOSSES, *(f"{name}.{field}" for name in names for field in TENSOR_FIELDS)]
-    write_tensors(path, tensors(), keys, {}, durable=False)  # the checksum notices a power cut
+    with conversion.reading_ahead(host.device, host.pinned):
+        write_tensors(path, tensors(), keys, {}, durable=False)  # the checksum notices a power cut
     return path
 
 
@@ -165,8 +167,8 @@ def _fingerprint(source: TensorFile) -> list[object]:
     for path, stamp in source.stamps.items():
         size, crc = stamp[0], 0
         for start in range(0, size, size // _PROBES + 1):
-            probe = span_entry(path, stamp, start, torch.uint8, (min(_PROBE_BYTES, size - start),))
-            crc = zlib.crc32(raw_bytes(probe.read()), crc)
+            probe = Span(path, stamp, start, torch.uint8, (min(_PROBE_BYTES, size - start),))
+            crc = zlib.crc32(raw_bytes(probe()), crc)
         facts += stamp, path.stat().st_ctime_ns, crc
     return facts
 

@@ -14,7 +14,6 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -207,37 +206,54 @@ def _span(path: Path, name: str, info: Any) -> tuple[int, int, str, torch.dtype,
     return begin, end, name, DTYPES[code], shape
 
 
+@dataclass(frozen=True)
+class Span:
+    """A tensor's bytes in a file. Calling it reads them."""
+
+    path: Path
+    stamp: tuple[int, int]
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __call__(self) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.fill(raw_bytes(tensor) if tensor.numel() else memoryview(bytearray()))
+        return tensor
+
+    def fill(self, buffer: memoryview, start: int = 0) -> None:
+        """With the tensor's bytes from `start` on. Any thread may call it."""
+        try:
+            with self.path.open("rb") as stream:
+                stream.seek(self.offset + start)
+                count = stream.readinto(buffer)
+                _check_unchanged(self.path, self.stamp, os.fstat(stream.fileno()))
+        except OSError as error:
+            raise CheckpointError(self.path, f"can no longer be read ({error.strerror or error})") from error
+        if count != len(buffer):
+            raise CheckpointError(self.path, "the file became shorter while it was read")
+
+
 def span_entry(path: Path, stamp: tuple[int, int], offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Entry:
     """The tensor whose bytes start at `offset`."""
-    size = math.prod(shape) * dtype.itemsize
-    probed = min(size, _PROBED_BYTES) if len(shape) > 1 else 0
-    read = partial(_read_span, path, stamp, offset, dtype, shape)
-    return Entry(dtype, shape, read, None, partial(_all_zero, path, stamp, offset + size - probed, probed))
+    span = Span(path, stamp, offset, dtype, shape)
+    probed = min(span.nbytes, _PROBED_BYTES) if len(shape) > 1 else 0
+    end = Span(path, stamp, offset + span.nbytes - probed, torch.uint8, (probed,))
+    return Entry(dtype, shape, span, None, lambda: bool(probed) and not end().amax())
 
 
-def _read_span(
-    path: Path, stamp: tuple[int, int], offset: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    try:
-        with path.open("rb") as stream:
-            stream.seek(offset)
-            count = stream.readinto(raw_bytes(tensor)) if tensor.numel() else 0
-            _check_unchanged(path, stamp, os.fstat(stream.fileno()))
-    except OSError as error:
-        raise CheckpointError(path, f"can no longer be read ({error.strerror or error})") from error
-    if count != tensor.nbytes:
-        raise CheckpointError(path, "the file became shorter while it was read")
-    return tensor
-
-
-def _all_zero(path: Path, stamp: tuple[int, int], offset: int, count: int) -> bool:
-    return bool(count) and not _read_span(path, stamp, offset, torch.uint8, (count,)).amax()
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor as a vector of uint8."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous, non-empty CPU tensor."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    return as_bytes(tensor).numpy().data
 
 
 def _index_pickle(path: Path, stream: BinaryIO) -> TensorFile:

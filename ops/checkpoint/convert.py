@@ -91,14 +91,15 @@ def convert_file(
             "This model has diffusers names, and stock ComfyUI drops the scales when it renames those. "
             "For a file that it opens, pass the model through W8A8Loader and W8A8Save."
         )
-    saved = save_model(
-        target,
-        {rename(key): read for key, read in tensors.items()},
-        {rename(key): read for key, read in layers.items()},
-        checkpoint.metadata,
-        overwrite=overwrite,
-        step=progress(len(tensors) + len(layers)),
-    )
+    with conversion.reading_ahead(device or placement.home):
+        saved = save_model(
+            target,
+            {rename(key): read for key, read in tensors.items()},
+            {rename(key): read for key, read in layers.items()},
+            checkpoint.metadata,
+            overwrite=overwrite,
+            step=progress(len(tensors) + len(layers)),
+        )
     conversion.finish(lambda name: floats[name].nbytes)
     everything: dict[str, FileWeight] = {**entries, **checkpoint.layers}
     linear = {prefix + key for key in weights}

@@ -81,7 +81,7 @@ def save_model(
         for key, make_layer in layers.items():
             step()
             try:
-                parts, native = _checked_parts(make_layer().to("cpu"))
+                parts, native = _checked_parts(make_layer())
             except LayerError as error:
                 raise CheckpointError(path, f"was not written: layer {layer_name(key)}: {error}") from error
             pack_layers += not native
@@ -96,6 +96,8 @@ def save_model(
 
 def _checked_parts(weight: QuantWeight) -> tuple[dict[str, Tensor], bool]:
     """The layer's tensors, which the reader has accepted, and whether they are in ComfyUI's layout."""
+    on_gpu = weight.codes if weight.codes.is_cuda else None  # the writer downloads them piece by piece
+    weight = weight.map(lambda tensor: tensor if tensor is on_gpu else tensor.cpu())
     if not is_finite(weight.codes):
         raise LayerError("its codes hold NaN")
     native = _native_parts(weight)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,8 +18,9 @@ from ..convert.pipeline import Conversion
 from ..convert.report import Report
 from ..convert.stored import Keep
 from ..schemes.fp8 import FP8_SCHEMES
-from .container import CheckpointError, Entry
+from .container import CheckpointError, Entry, Span
 from .contents import Checkpoint, StoredLayer
+from .overlap import ReadAhead
 
 FileWeight = Entry | StoredLayer
 _CONVERSION_OPTIONS = ("exclude", "overrides", "min_features", "group_size", "calibration")
@@ -26,20 +29,50 @@ _CONVERSION_OPTIONS = ("exclude", "overrides", "min_features", "group_size", "ca
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def file_source(info: LayerInfo, weight: FileWeight, placement: Placement) -> LayerSource:
-    def read(device: torch.device) -> Tensor:
+@dataclass(frozen=True)
+class _Read:
+    weight: FileWeight
+
+    @property
+    def span(self) -> Span | None:
+        """Where the float weight lies in the file, if it needs no decoding or joining."""
+        read = getattr(self.weight, "read", None)
+        return read if isinstance(read, Span) else None
+
+    def __call__(self, device: torch.device, ahead: ReadAhead | None = None) -> Tensor:
         if _trim_heap is not None:
             _trim_heap(0)
-        return (weight.decoded(device) if isinstance(weight, StoredLayer) else weight).read()
+        if ahead is not None and self.span is not None:
+            return ahead.read(self.span)
+        return (self.weight.decoded(device) if isinstance(self.weight, StoredLayer) else self.weight).read()
 
+
+def file_source(info: LayerInfo, weight: FileWeight, placement: Placement) -> LayerSource:
     stored = None
     if isinstance(weight, StoredLayer):
         stored = StoredCodes(weight.format, weight.load, f"as stored, {weight.layout}", f"decoded from {weight.layout}")
-    return LayerSource(info, weight.file_bytes, read, placement, stored)
+    return LayerSource(info, weight.file_bytes, _Read(weight), placement, stored)
 
 
 class _FileConversion(Conversion):
     switch = ""  # what turns `requantize` on, if it is off for a quantized file
+    _ahead: ReadAhead | None = None
+
+    @contextmanager
+    def reading_ahead(self, device: torch.device, pinned: bool = True) -> Iterator[None]:
+        reads = (self.sources[name].read for name in self.pending)
+        spans = [read.span for read in reads if isinstance(read, _Read) and read.span is not None]
+        self._ahead = ReadAhead(spans, device, pinned) if spans else None
+        try:
+            yield
+        finally:
+            if self._ahead is not None:
+                self._ahead.close()
+            self._ahead = None
+
+    def _read(self, name: str, device: torch.device) -> Tensor:
+        read = self.sources[name].read
+        return read(device, self._ahead) if isinstance(read, _Read) else read(device)
 
     def finish(self, float_bytes: Callable[[str], int] | None = None) -> Report:
         """The report opens with the way to INT8 if FP8 layers were kept, now that it is known how they run."""

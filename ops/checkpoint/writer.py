@@ -8,13 +8,14 @@ import re
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
-from .container import DTYPES, MAX_HEADER_BYTES, METADATA_KEY, CheckpointError, raw_bytes
+from .container import DTYPES, MAX_HEADER_BYTES, METADATA_KEY, CheckpointError
+from .overlap import WriteBehind
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _ALIGNMENT = 8
@@ -53,7 +54,8 @@ def write_tensors(
     try:
         with partial.open("xb") as stream:
             stream.seek(8 + room)
-            entries = _write_data(stream, tensors)
+            with closing(WriteBehind(stream, durable)) as data:
+                entries = _write_data(data, tensors)
             header = _encode({METADATA_KEY: metadata, **entries} if metadata else entries)
             if len(header) > room:
                 raise WriteError(path, "the header outgrew the room set aside for it")
@@ -113,26 +115,27 @@ def _encode(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def _write_data(stream: BinaryIO, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Any]:
-    base = stream.tell()
+def _write_data(data: WriteBehind, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
+    end = 0
 
     def put(name: str, tensor: torch.Tensor) -> None:
-        begin = stream.tell() - base
+        nonlocal end
         if tensor.numel():
-            stream.write(raw_bytes(tensor))
-        span = [begin, begin + tensor.nbytes]
+            data.write(tensor)
+        span = [end, end := end + tensor.nbytes]
         entries[name] = {"dtype": _CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
 
     # The format allows no padding and readers map tensors in place, so those of an odd size (scalars and configs)
     # wait until the end, widest type first. Every tensor then starts at a multiple of its element size.
     odd = []
     for name, given in tensors:
-        tensor = given.detach().cpu().contiguous()
+        tensor = (given.detach() if given.is_cuda else given.detach().cpu()).contiguous()
         if tensor.nbytes % _ALIGNMENT:
-            odd.append((name, tensor))
+            odd.append((name, tensor.cpu()))
         else:
             put(name, tensor)
     for name, tensor in sorted(odd, key=lambda item: -item[1].element_size()):
         put(name, tensor)
+    data.finish()
     return entries

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -75,8 +76,18 @@ class Conversion:
         """About the most memory that `weight` takes on its device."""
         return max((workspace_bytes(self.plans[name], self.options) for name in self.pending), default=0)
 
+    def reading_ahead(self, device: torch.device, pinned: bool = True) -> AbstractContextManager[None]:
+        """The context in which to quantize the `pending` layers on `device`, in order. Only files gain from it."""
+        return nullcontext()
+
+    def _read(self, name: str, device: torch.device) -> torch.Tensor:
+        return self.sources[name].read(device)
+
     def weight(self, name: str, device: torch.device | None = None) -> QuantWeight:
-        """The layer's weight at its home, with its kernels warmed up. New codes are made on `device`, or at home."""
+        """The layer's weight at its home, with its kernels warmed up. New codes are made on `device`, or at home.
+
+        Those that are bound for a file stay where they were made.
+        """
         source, plan = self.sources[name], self.plans[name]
         (home, runs), fmt = source.placement, plan.format
         assert fmt is not None
@@ -84,7 +95,7 @@ class Conversion:
             weight = replace(source.stored.load(), format=fmt).to(home)
         else:
             weight, loss = self.ready.get(name) or self.quantize(name, device or home)
-            weight = offloaded(weight, home)
+            weight = offloaded(weight, home) if runs else weight
             if loss is not None:
                 self.report.losses.append(loss)
         route = Runner(name, fmt, plan.backend, self.options.situ).warm_up(*runs) if runs else _NO_ROUTE
@@ -97,7 +108,7 @@ class Conversion:
 
     def quantize(self, name: str, device: torch.device) -> tuple[QuantWeight, Loss | None]:
         """New codes on `device`, and what they lost. The report is not told."""
-        w = self.sources[name].read(device)
+        w = self._read(name, device)
         if not device_holds(device, w.dtype):
             w = w.bfloat16()
         try:

@@ -18,6 +18,7 @@ from ..weights import QuantWeight, WeightFormat
 from .base import Scheme
 
 W8A8_SCHEMES = ("int8_convrot", "int8_row", "int8_tensor")
+_CPU_ELEMENTS = 1 << 19  # at a time: larger temporaries would be fresh pages, which cost as much as the arithmetic
 
 
 def _plan_rotated(n: int, k: int) -> WeightFormat:
@@ -30,7 +31,14 @@ def _round_rows(w: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     problem = Quantize(w.shape[0], w.shape[1], w.dtype, rotation=rotation, exact=True)
     with suppress(NoKernelError):
         return select(QUANTIZE_WEIGHT, problem, w.device).launch(w.contiguous(), PLAIN, None)
-    return act_quant_ref(w, PLAIN, rotation)
+    count = min(w.numel() // _CPU_ELEMENTS, len(w)) if w.is_cpu else 0
+    if count < 2:
+        return act_quant_ref(w, PLAIN, rotation)
+    codes, scale = w.new_empty(w.shape, dtype=torch.int8), w.new_empty(len(w), dtype=torch.float32)
+    for rows, *parts in zip(*(tensor.tensor_split(count) for tensor in (w, codes, scale)), strict=True):
+        for part, result in zip(parts, act_quant_ref(rows, PLAIN, rotation), strict=True):
+            part.copy_(result)
+    return codes, scale
 
 
 def quantize(w: Tensor, fmt: WeightFormat) -> QuantWeight:

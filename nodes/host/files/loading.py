@@ -31,7 +31,7 @@ from ..copy_tree import clone_onto, copy_tree
 from ..linears import describe, linears, loaded_source
 from ..patcher import adopt
 from ..patching import convert_layers, placement
-from ..progress import Progress, conversion_device
+from ..progress import Progress, conversion_device, may_pin
 from .building import build, fill
 from .renaming import find_network
 
@@ -109,7 +109,7 @@ def _cache_host(conversion: Conversion) -> Host:
 
     memory = comfy.model_management
     cancel = memory.throw_exception_if_processing_interrupted
-    return Host(comfyui_version.__version__, memory.get_torch_device(), _map, begin, cancel)
+    return Host(comfyui_version.__version__, memory.get_torch_device(), may_pin(), _map, begin, cancel)
 
 
 def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
