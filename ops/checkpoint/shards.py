@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from ..text import examples
 from .container import SAFETENSORS_SUFFIXES, CheckpointError, TensorFile, open_tensor_file, parse_json_object
 from .gguf_file import is_gguf, open_gguf
 
-SHARD_NAME = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})(\..+)")
-_NETWORK_FOLDERS = ("transformer", "unet")  # of a diffusers pipeline
+SHARD_NAME = re.compile(r"(.*)-(\d{5,6})-of-(\d{5,6})((?: ?\(\d+\))?\..+)")  # browsers number a second download
+_INDEX_NAME = "*.index.*json"  # diffusers puts a variant, such as fp16, before the last word
+_NETWORK_FOLDERS = ("transformer", "transformer_2", "unet")  # of a diffusers pipeline
 
 
 def open_model(path: Path | str) -> TensorFile:
@@ -42,20 +45,33 @@ def _open(path: Path) -> TensorFile:
 
 
 def _model_files(path: Path) -> list[Path]:
-    if path.is_dir():
-        return _in_folder(next((path / name for name in _NETWORK_FOLDERS if (path / name).is_dir()), path))
-    return _in_index(path) if path.name.endswith(".index.json") else _siblings(path)
+    folder = path.parent if path.name == "model_index.json" and path.is_file() else path
+    if not folder.is_dir():
+        return _in_index(path) if fnmatch(path.name, _INDEX_NAME) else _siblings(path)
+    networks = [name for name in _NETWORK_FOLDERS if (folder / name).is_dir()]
+    if len(networks) > 1:
+        raise CheckpointError(folder, f"this pipeline has several networks; name one of {examples(networks)}")
+    return _in_folder(folder.joinpath(*networks))
 
 
 def _siblings(path: Path) -> list[Path]:
     found = SHARD_NAME.fullmatch(path.name)
     if found is None:
-        return [path]
+        return _listed_with(path)
     stem, number, count, suffix = found.groups()
     paths = [path.with_name(f"{stem}-{at:0{len(number)}}-of-{count}{suffix}") for at in range(int(count) + 1)]
     if path not in paths:
         return [path]
     return paths if paths[0].exists() else paths[1:]  # a few sets have a shard 0 as well
+
+
+def _listed_with(path: Path) -> list[Path]:
+    """The set that an index beside the file puts it in, or the file alone."""
+    for index in sorted(path.parent.glob(_INDEX_NAME)):
+        with suppress(CheckpointError, OSError):
+            if path in (paths := _in_index(index)):
+                return paths
+    return [path]
 
 
 def _in_index(path: Path) -> list[Path]:
@@ -70,7 +86,7 @@ def _in_index(path: Path) -> list[Path]:
 
 def _in_folder(folder: Path) -> list[Path]:
     models: list[list[Path]] = []
-    for path in sorted(folder.iterdir()):
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith("._")):  # those are macOS's
         if path.suffix.lower() in SAFETENSORS_SUFFIXES and not any(path in model for model in models):
             models.append(_siblings(path))
     if not models:

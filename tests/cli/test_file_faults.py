@@ -222,6 +222,40 @@ def test_shards_by_folder_index_or_any_shard(w8a8):
         refused(w8a8, source, f"lacks {shards[1].name}")
 
 
+@pytest.mark.parametrize("name", ["model-{}-of-2.safetensors", "model-0000{}-of-00002 (1).safetensors"])
+def test_shards_under_other_names_are_not_taken_for_the_model(name, w8a8):
+    (folder := Path("unet")).mkdir()
+    state = layouts.network()
+    names = {key: name.format(1 + index % 2) for index, key in enumerate(state)}
+    first, second = (
+        layouts.save(folder / shard, {key: state[key] for key in state if names[key] == shard})
+        for shard in sorted({*names.values()})
+    )
+    (folder / "other.index.json").write_text("{")
+    (folder / f"._{first.name}").write_bytes(b"what macOS leaves on other disks")
+    sources = [first, folder]
+    if "(1)" not in name:
+        sources.append(folder / "model.safetensors.index.fp16.json")
+        sources[-1].write_text(json.dumps({"weight_map": names}))
+    for source in sources:
+        w8a8("convert", source, "joined.safetensors", "--overwrite")
+        assert sorted(read("joined.safetensors").names) == sorted(state)
+    second.unlink()
+    for source in sources:
+        refused(w8a8, source, f"lacks {second.name}")
+
+
+def test_a_pipeline_with_two_networks_is_not_taken_for_one(w8a8):
+    for name in ("transformer", "transformer_2"):
+        (folder := Path("pipeline", name)).mkdir(parents=True)
+        layouts.save(folder / "model.safetensors", layouts.network())
+    (index := Path("pipeline/model_index.json")).write_text("{}")
+    for source in (index.parent, index):
+        refused(w8a8, source, "name one of transformer, transformer_2")
+    shutil.rmtree(folder)
+    w8a8("convert", index, "whole.safetensors")
+
+
 def test_files_that_stock_comfyui_cannot_open_but_are_whole(w8a8):
     state = layouts.network()
     Path("long.safetensors").write_bytes(write(state).read_bytes() + bytes(50))
