@@ -67,8 +67,8 @@ def use_cache(conversion: Conversion, source: TensorFile, host: Host) -> str:
         return "Cache: not needed, since no layer had to be quantized."
     device = torch.cuda.get_device_name(host.device) if host.device.type == "cuda" else host.device.type
     plans = [conversion.plans[name] for name in conversion.pending]
-    files = [str(path.resolve()) for path in source.stamps]
-    slot = Slot.of(source.path, digest(files, recipe(plans, conversion.options), _calibration(conversion), device))
+    files = [path.resolve() for path in source.stamps]
+    slot = Slot.of(files[0], digest(files, recipe(plans, conversion.options), _calibration(conversion), device))
     state = digest(VERSION, _CODE, str(torch.__version__), sorted(disabled()), host.version, _fingerprint(source))
     try:
         limit = size_limit()

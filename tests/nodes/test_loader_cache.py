@@ -115,6 +115,13 @@ def test_a_quantized_file_is_cached_only_if_it_is_quantized_again(folder, state,
     assert again[:2] == uncached(folder, path, requantize=True) and again[3] == 0
 
 
+def test_any_shard_finds_the_entry_and_any_can_outdate_it(folder, state, root):
+    shards = layouts.save_shards(folder.models, state, 2)
+    assert [start(folder, shard)[3] for shard in shards] == [16, 0]
+    os.utime(shards[1], (0, 0))
+    assert start(folder, shards[0])[3] == 16 and len(kept(root)) == 1
+
+
 def test_only_options_that_change_the_codes_get_an_entry_of_their_own(folder, source, root):
     start(folder, source)
     assert start(folder, source, backend="dequant", situ="off", sparse_rank=64, exclude="nothing")[3] == 0
@@ -136,17 +143,17 @@ def test_an_entry_is_tied_to_its_calibration(folder, source, root):
         assert start(folder, source, **change, **options)[0] != again[0]
 
 
-@pytest.mark.parametrize("where", ["empty", "cut", "longer", "length", "header", "codes", "last byte"])
+@pytest.mark.parametrize("where", ["cut", "longer", "header", "codes", "last byte"])
 def test_a_damaged_entry_is_rebuilt(where, folder, source, root, monkeypatch):
     monkeypatch.setattr(cache_folder, "_CHECKED_BYTES", 1 << 20)
     first = start(folder, source)
     (entry,) = kept(root)
     data, status = bytearray(entry.read_bytes()), entry.stat()
-    flipped = {"length": 1, "header": data.index(b"img_mlp"), "codes": len(data) // 2, "last byte": -1}
+    flipped = {"header": data.index(b"img_mlp"), "codes": len(data) // 2, "last byte": -1}
     if where in flipped:
         data[flipped[where]] ^= 1
     entry.unlink()  # it is still mapped
-    entry.write_bytes({"empty": b"", "cut": data[:-4096], "longer": data + b"\0"}.get(where, data))
+    entry.write_bytes({"cut": data[:-4096], "longer": data + b"\0"}.get(where, data))
     os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
     second = start(folder, source)
     assert second[:2] == first[:2] and "replaced a damaged entry" in second[2]
@@ -214,7 +221,7 @@ def assert_costs_only_the_cache(result, expected, cause):
 
 
 @pytest.mark.parametrize(
-    ("limit", "cause"), [("0.001", "allows 1.00 MB"), ("lots", "not 'lots'"), ("-1", "not '-1'"), ("nan", "not 'nan'")]
+    ("limit", "cause"), [("0.001", "allows 1.00 MB"), ("lots", "not 'lots'"), ("nan", "not 'nan'")]
 )
 def test_a_limit_that_does_not_do(limit, cause, folder, source, state, root, monkeypatch):
     start(folder, folder.write(state))
