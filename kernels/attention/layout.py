@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from ..runtime.memory import allocator
 
 TILE = 64  # keys that share four scales
 BLOCK = 128  # queries and keys are padded with zeros to a multiple of this
@@ -24,7 +27,8 @@ class Quantized(NamedTuple):
     q_scale: Tensor  # float32 [batch, heads, padded queries]
     k: Tensor  # int8 [batch, kv heads, padded keys, width]; zeros for a dropped key
     k_scale: Tensor  # float32 [batch, kv heads, padded keys / TILE, 4]; a key has scale `key % 8 // 2` of its tile
-    v: Tensor  # [batch, kv heads, padded keys / BLOCK, width, BLOCK]: int8 in `key_order`, or float16 in plain order
+    # [batch, kv heads, padded keys / BLOCK, width, BLOCK], with its rows in `channel_order`.
+    v: Tensor  # int8 with its keys in `key_order`, or float16 with them in plain order
     v_scale: Tensor  # float32 [batch, kv heads, width]; a value is `v * v_scale + v_mean`
     v_mean: Tensor
     bias: Tensor | None  # from `key_bias`
@@ -45,6 +49,12 @@ def key_order(keys: int, device: torch.device) -> Tensor:
     return place & ~14 | (place & 2) << 2 | (place & 12) >> 1
 
 
+def channel_order(width: int, device: torch.device) -> Tensor:
+    """The channel in each row of v. In this order a thread ends with eight neighbouring channels of the output."""
+    row = torch.arange(width, device=device)
+    return row & ~30 | (row & 6) << 2 | (row & 24) >> 2
+
+
 def key_bias(mask: Tensor | None, batch: int) -> Tensor | None:
     """A boolean or additive mask as float32 [batch, padded keys], in base 2. A dropped or padded key has -inf."""
     if mask is None:
@@ -54,3 +64,25 @@ def key_bias(mask: Tensor | None, batch: int) -> Tensor | None:
     else:
         bias = torch.threshold(mask.float(), DROPPED, -math.inf) * LOG2E
     return pad(bias.expand(batch, -1), (0, -mask.shape[1] % BLOCK), value=-math.inf).contiguous()
+
+
+def quantized_allocator(
+    sizes: Sequence[int], half_pv: bool, device: torch.device
+) -> Callable[[Tensor | None], Quantized]:
+    """Makes a Quantized with only its bias filled, from a mask. `sizes` are the first six fields of a problem."""
+    batch, heads, kv_heads, queries, keys, head_dim = sizes
+    queries, keys, width = padded(queries), padded(keys), width_of(head_dim)
+    parts = (
+        allocator((batch, heads, queries, width), torch.int8, device),
+        allocator((batch, heads, queries), torch.float32, device),
+        allocator((batch, kv_heads, keys, width), torch.int8, device),
+        allocator((batch, kv_heads, keys // TILE, 4), torch.float32, device),
+        allocator((batch, kv_heads, keys // BLOCK, width, BLOCK), torch.float16 if half_pv else torch.int8, device),
+        *[allocator((batch, kv_heads, width), torch.float32, device)] * 2,
+    )
+    return lambda mask: Quantized._make([*(new() for new in parts), key_bias(mask, batch)])
+
+
+def statistics_parts(queries: int, keys: int) -> int:
+    """How many blocks share the tokens of a head. Each leaves its own sums, so a result never depends on timing."""
+    return min(-(-max(queries, keys) // 256), 32)

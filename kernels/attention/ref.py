@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime.memory import row_chunks
-from .layout import BLOCK, LOG2E, TILE, TINY, Quantized, key_bias, key_order, padded, width_of
+from .layout import BLOCK, LOG2E, TILE, TINY, Quantized, channel_order, key_order, quantized_allocator, width_of
 
 
 def rotation(width: int, device: torch.device) -> Tensor:
@@ -48,24 +48,9 @@ def _centred(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x, mean, x.abs().amax(0)
 
 
-def empty_quantized(q: Tensor, k: Tensor, mask: Tensor | None, half_pv: bool) -> Quantized:
-    (batch, heads, queries, head_dim), (_, kv_heads, keys, _) = q.shape, k.shape
-    queries, keys, width = padded(queries), padded(keys), width_of(head_dim)
-    return Quantized(
-        q.new_empty(batch, heads, queries, width, dtype=torch.int8),
-        q.new_empty(batch, heads, queries, dtype=torch.float32),
-        q.new_empty(batch, kv_heads, keys, width, dtype=torch.int8),
-        q.new_empty(batch, kv_heads, keys // TILE, 4, dtype=torch.float32),
-        q.new_empty(batch, kv_heads, keys // BLOCK, width, BLOCK, dtype=torch.float16 if half_pv else torch.int8),
-        q.new_empty(batch, kv_heads, width, dtype=torch.float32),
-        q.new_empty(batch, kv_heads, width, dtype=torch.float32),
-        key_bias(mask, batch),
-    )
-
-
 def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, half_pv: bool = False) -> Quantized:
     """The pre-pass, a head at a time."""
-    to = empty_quantized(q, k, mask, half_pv)
+    to = quantized_allocator((*q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:]), half_pv, q.device)(mask)
     (batch, kv_heads, keys, width), group = to.k.shape, q.shape[1] // k.shape[1]
     turn = rotation(width, q.device)
     for item, kv_head in product(range(batch), range(kv_heads)):
@@ -75,7 +60,7 @@ def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: flo
         x, to.v_mean[at], peak = _centred(v[at], kept[:, None])
         to.v_scale[at] = peak / 127
         x = x * (127 * _inverse(peak)) if half_pv else _codes(x, peak)[key_order(keys, q.device)]
-        to.v[at] = x.view(-1, BLOCK, width).mT
+        to.v[at] = x[:, channel_order(width, q.device)].view(-1, BLOCK, width).mT
 
         x, _, k_peak = _centred(k[at], kept[:, None])
         q_peak = torch.stack([_padded(q[item, head]).abs().nan_to_num(0, math.inf).amax(0) for head in heads]).amax(0)
@@ -98,7 +83,7 @@ def attend_ref(x: Quantized, keys: int, out: Tensor, tile: int = TILE) -> Tensor
     for item, head in product(range(batch), range(heads)):
         at = item, head // (heads // kv_heads)
         k, k_scale = x.k[at].float(), x.k_scale[at][places // TILE, places % 8 // 2]
-        v = x.v[at].mT.reshape(length, width)[:, :head_dim].float()
+        v = x.v[at].mT.reshape(length, width)[:, channel_order(width, out.device).argsort()[:head_dim]].float()
         if x.v.dtype is torch.int8:
             v = v[key_order(length, out.device).argsort()]
         bias = (places < keys).float().log() if x.bias is None else x.bias[item]

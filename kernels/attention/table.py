@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..runtime.obstacles import no_obstacle
+from ..runtime.obstacles import cuda_obstacle, hopper_obstacle, no_obstacle, triton_obstacle
 from ..runtime.table import Kernel, Operation, Role, noise
-from .layout import WIDEST, width_of
+from .layout import WIDEST, padded, width_of
 from .ref import attention_ref
 
+_MOST_ROWS = 1 << 27  # the CUDA kernels count 16-byte chunks in 32 bits, and a row has up to 32
 _TIMED_TOKENS, _TIMED_HEADS = 4096, 24
 
 
@@ -38,9 +39,10 @@ class Attention(NamedTuple):
     @property
     def fits(self) -> bool:
         """Whether the kernels take it."""
-        floats = self.dtype in (torch.bfloat16, torch.float16, torch.float32)
-        sizes = min(self[:6]) > 0 and self.heads % self.kv_heads == 0
-        return floats and sizes and self.head_dim % 8 == 0 and self.head_dim <= WIDEST
+        if min(self[:6]) < 1 or self.heads % self.kv_heads or self.head_dim % 8 or self.head_dim > WIDEST:
+            return False
+        rows = self.batch * max(self.heads * padded(self.queries), self.kv_heads * padded(self.keys))
+        return self.dtype in (torch.bfloat16, torch.float16, torch.float32) and rows <= _MOST_ROWS
 
 
 def _example(problem: Attention, device: torch.device) -> tuple[Any, ...]:
@@ -61,7 +63,12 @@ def _search(problem: Attention) -> tuple[Hashable, Attention]:
 ATTENTION = Operation(
     "INT8 attention",
     __package__,
-    (Kernel("attention_torch", no_obstacle, role=Role.REFERENCE, backend="reference"),),
+    (  # The Hopper kernel rounds probabilities in tiles of 128 keys, so its noise is not the reference's.
+        Kernel("attention_hopper", hopper_obstacle, 0.012),
+        Kernel("attention_mma", cuda_obstacle, 0.005),
+        Kernel("attention_triton", triton_obstacle, 0.007),
+        Kernel("attention_torch", no_obstacle, role=Role.REFERENCE, backend="reference"),
+    ),
     lambda problem, q, k, v, mask, scale: attention_ref(q, k, v, mask, scale, problem.half_pv),
     _example,
     # Several blocks of queries, and enough keys to go round every ring of stages, both with a remainder.

@@ -31,6 +31,19 @@ DEVICE void mma_int8(u32* d, uint4 a, u32 b0, u32 b1) {
 #endif
 }
 
+// The same with an unsigned `a`.
+DEVICE void mma_uint8(u32* d, uint4 a, u32 b0, u32 b1) {
+#if TURING
+    const u32 parts[4] = {a.x, a.y, a.z, a.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                     : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(parts[i]), "r"(i < 2 ? b0 : b1));
+#else
+    MMA_DENSE("m16n8k32", "s32.u8.s8.s32");
+#endif
+}
+
 // The same in E4M3, with float sums. From Ada on.
 DEVICE void mma_e4m3(u32* d, uint4 a, u32 b0, u32 b1) { MMA_DENSE("m16n8k32", "f32.e4m3.e4m3.f32"); }
 

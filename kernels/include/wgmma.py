@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 
-def _wrapper(name: str, width: int, opcode: str, flags: str, sparse: bool) -> str:
+def _wrapper(name: str, width: int, opcode: str, flags: str, sparse: bool, held: bool = False) -> str:
     count = width // 2
-    inputs = {"u64 a": '"l"(a)', "u64 b": '"l"(b)'} | ({"u32 meta": '"r"(meta)'} if sparse else {})
+    inputs = {"const u32* a": ", ".join(f'"r"(a[{i}])' for i in range(4))} if held else {"u64 a": '"l"(a)'}
+    inputs |= {"u64 b": '"l"(b)'} | ({"u32 meta": '"r"(meta)'} if sparse else {})
     sums = ", ".join(f"%{i}" for i in range(count))
-    operands = ", ".join(f"%{count + i}" for i in range(len(inputs)))
+    *numbers, add = (f"%{count + i}" for i in range(len(inputs) + 3 * held + 1))
+    operands = ", ".join([f"{{{', '.join(numbers[:4])}}}", *numbers[4:]] if held else numbers)
     outputs = ", ".join(f'"+r"(d[{i}])' for i in range(count))
     return f"""
 DEVICE void {name}(u32 (&d)[{count}], {", ".join(inputs)}, bool add) {{
-    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + len(inputs)}, 0;"
+    asm volatile("{{ .reg .pred p; setp.ne.b32 p, {add}, 0;"
                  " wgmma.mma_async.{opcode}"
                  " {{{sums}}}, {operands}, {flags}; }}"
                  : {outputs} : {", ".join(inputs.values())}, "r"((u32)add));
@@ -30,3 +32,8 @@ def wgmma_wrapper(name: str, width: int, operand: str) -> str:
 def sparse_wgmma_wrapper(name: str, width: int) -> str:
     """The same for INT8 with a 2:4 `a`, over 64 of K. It takes `u32 meta` before `add`."""
     return _wrapper(name, width, f"sp.sync.aligned.m64n{width}k64.s32.s8.s8", "0, p", sparse=True)
+
+
+def uint8_wgmma_wrapper(name: str, width: int) -> str:
+    """`name(d, const u32* a, u64 b, bool add)`: an unsigned `a` in four registers, as for `mma_uint8`, by INT8."""
+    return _wrapper(name, width, f"sync.aligned.m64n{width}k32.s32.u8.s8", "p", sparse=False, held=True)

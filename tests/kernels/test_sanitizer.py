@@ -17,6 +17,9 @@ pytestmark = [
 CASES = [
     "test_gemm_sparse.py::test_ragged_edges_with_every_term",
     "test_gemm_dense.py::test_ragged_edges_with_every_term",
+    "test_attention.py::test_every_tile_with_ragged_lengths",
+    "test_attention.py::test_dropped_keys_count_for_nothing",
+    "test_attention.py::test_head_dims",
     "test_gemm_dense.py::test_lora_down",
     "test_act_quant.py::test_float32_input",
     "test_qk_rope.py::test_matches_the_formula_and_writes_nothing_else",
@@ -29,11 +32,12 @@ CASES = [
 def test_no_errors(tool):
     # racecheck does not know what the barriers of the Hopper kernels order.
     cases = [str(Path(__file__).parent / case) for case in CASES[tool == "racecheck" :]]
+    left_out = "not triton and not shape2" + " and not attention_hopper" * (tool == "racecheck")
     command = ["compute-sanitizer", "--tool", tool, "--kernel-name", "kns=w8a8_", "--error-exitcode", "9"]
     # Without torch's pools each tensor is an allocation of its own, so that one byte past it is an error.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     done = subprocess.run(
-        [*command, sys.executable, "-m", "pytest", *cases, "-k", "not triton and not shape2"],
+        [*command, sys.executable, "-m", "pytest", *cases, "-k", left_out],
         env=environment,
         capture_output=True,
         text=True,

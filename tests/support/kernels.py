@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from comfyui_w8a8.kernels.attention.table import ATTENTION, Attention
 from comfyui_w8a8.kernels.blockscale.table import BLOCK_GEMM, BLOCK_QUANTIZE, BlockQuantize
 from comfyui_w8a8.kernels.gemm.table import GEMM, Gemm
 from comfyui_w8a8.kernels.lora.table import LORA_DOWN, LoraDown
@@ -94,6 +95,10 @@ def _qk_rope(q, q_weight, q_eps, k, k_weight, k_eps, rotations):
     return QkRope(*shape, len(q_weight) != q.shape[3], q.dtype, q_weight.dtype, _dtype(rotations))
 
 
+def _attention(q, k, v, mask, scale, **options):
+    return Attention(*q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], q.dtype, mask is not None, **options)
+
+
 # Each operation's problem from its operands, and from what they do not show.
 PROBLEMS = {
     QUANTIZE: _quantize,
@@ -104,6 +109,7 @@ PROBLEMS = {
     EXPAND: lambda values, meta: Expand(len(values), 2 * values.shape[1]),
     LORA_DOWN: lambda a, a_scale, down: LoraDown(len(a), *down.shape, down.dtype),
     QK_ROPE: _qk_rope,
+    ATTENTION: _attention,
     MATMUL: lambda x, *rest, layout, **options: Matmul(len(x), layout, x.dtype, rest[-1] is not None, **options),
     DEQUANTIZE: lambda out, *rest, layout: Dequantize(layout, out.dtype),
 }

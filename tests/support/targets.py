@@ -53,7 +53,11 @@ def _compile(launcher, args, arch):
     loop = {}
     if compiled.name == "_gemm_kernel" and target.backend == "cuda" and target.arch != 90:
         loop = machine_code.main_loop(compiled.asm["cubin"], "IMMA" if args[0].dtype == torch.int8 else "QMMA")
+    spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", assembly)
+    if compiled.name == "_attention_kernel" and target.backend == "cuda":
+        loop = machine_code.main_loop(compiled.asm["cubin"], "MUFU")
     return {
+        "spilled_registers": int(spills[1]) if spills else 0,  # on a Radeon
         "fp8": args[0].dtype == torch.float8_e4m3fn,
         "spills_in_loop": loop.get("LDL", 0) + loop.get("STL", 0),
         "name": compiled.name,

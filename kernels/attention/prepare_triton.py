@@ -1,0 +1,221 @@
+"""The pre-pass in Triton, in the steps of `prepare_cuda.cu`: statistics, factors and codes."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.memory import allocator
+from ..runtime.triton_launch import launcher
+from . import layout
+from .layout import LOG2E, Quantized, padded, quantized_allocator, statistics_parts
+from .table import Attention
+
+TILE, BLOCK, TINY = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK), tl.constexpr(layout.TINY)
+MAGIC = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it rounds to even, and leaves the integer in the low byte
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def key_order(place: tl.tensor) -> tl.tensor:
+    return (place & -15) | ((place & 2) << 2) | ((place & 12) >> 1)
+
+
+@triton.jit
+def channel_row(channel: tl.tensor) -> tl.tensor:
+    """The row of v that holds a channel: the inverse of `channel_order`."""
+    return (channel & -31) | ((channel & 6) << 2) | ((channel & 24) >> 2)
+
+
+@triton.jit
+def low_byte(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def whole_blocks(tokens: tl.tensor) -> tl.tensor:
+    return (tokens + BLOCK - 1) // BLOCK * BLOCK
+
+
+@triton.jit
+def _inverse(peak: tl.tensor) -> tl.tensor:
+    return tl.where(peak > TINY, 1.0 / tl.maximum(peak, TINY), 0.0)
+
+
+@triton.jit
+def _read(
+    x: tl.tensor, bias: tl.tensor, item: tl.tensor, rows: tl.tensor, tokens: tl.tensor, token_stride: tl.tensor,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Some tokens of a head, and which of them are kept. The others read as zeros."""
+    kept = rows < tokens
+    if bias is not None:
+        kept &= tl.load(bias + item * whole_blocks(tokens) + rows, kept, 0.0) != -INFINITY
+    channels = tl.arange(0, WIDTH)[None, :]
+    x += rows.to(tl.int64)[:, None] * token_stride + channels
+    return tl.load(x, kept[:, None] & (channels < HEAD_DIM), 0.0).to(tl.float32), kept[:, None]
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "parts"])
+def _attention_statistics_kernel(
+    x: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
+    item_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor, parts: tl.tensor,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """[head, part, 4, WIDTH]: each channel's sum, least and greatest, and the number of tokens."""
+    index = tl.program_id(0).to(tl.int64)
+    item, head = index // parts // heads, index // parts % heads
+    x += item * item_stride + head * head_stride
+    total, count = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    least, greatest = total + INFINITY, total - INFINITY
+    for start in range(tl.program_id(0) % parts * ROWS, tokens, parts * ROWS):
+        y, kept = _read(x, bias, item, start + tl.arange(0, ROWS), tokens, token_stride, HEAD_DIM, WIDTH)
+        total += y
+        count += kept.to(tl.float32)
+        least = tl.where(kept & (y < least), y, least)  # a NaN is passed over
+        greatest = tl.where(kept & (y > greatest), y, greatest)
+    statistics += index * 4 * WIDTH + tl.arange(0, WIDTH)
+    tl.store(statistics, tl.sum(total, 0))
+    tl.store(statistics + WIDTH, tl.min(least, 0))
+    tl.store(statistics + 2 * WIDTH, tl.max(greatest, 0))
+    tl.store(statistics + 3 * WIDTH, tl.sum(count) + tl.zeros((WIDTH,), tl.float32))
+
+
+@triton.jit
+def _mean_and_peak(statistics: tl.tensor, parts: tl.tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    statistics += tl.program_id(0).to(tl.int64) * parts * 4 * WIDTH + tl.arange(0, WIDTH)
+    total, count = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
+    least, greatest = total + INFINITY, total - INFINITY
+    for _ in range(parts):
+        if CENTRED:
+            total += tl.load(statistics)
+        least = tl.minimum(least, tl.load(statistics + WIDTH))
+        greatest = tl.maximum(greatest, tl.load(statistics + 2 * WIDTH))
+        count += tl.load(statistics + 3 * WIDTH)
+        statistics += 4 * WIDTH
+    mean = total / tl.maximum(count, 1.0)
+    return mean, tl.maximum(tl.maximum(greatest - mean, mean - least), 0.0)
+
+
+@triton.jit(do_not_specialize=["group", "parts"])
+def _attention_factors_kernel(
+    of_q: tl.tensor, of_k: tl.tensor, of_v: tl.tensor, factors: tl.tensor, v_scale: tl.tensor, v_mean: tl.tensor,
+    scale: tl.tensor, group: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    """[kv head, 3, 2, WIDTH]: for each of q, k and v, what to subtract and what to multiply by."""
+    _, q_peak = _mean_and_peak(of_q, group * parts, False, WIDTH)
+    k_mean, k_peak = _mean_and_peak(of_k, parts, True, WIDTH)
+    mean, v_peak = _mean_and_peak(of_v, parts, True, WIDTH)
+    channels = tl.arange(0, WIDTH)
+    odd = channels & (channels >> 1)
+    for shift in tl.static_range(3):
+        odd ^= odd >> (4 >> shift)
+    level = tl.sqrt(q_peak) * tl.sqrt(k_peak) * (1 - 2 * (odd & 1))  # with the rotation's sign
+    factors += tl.program_id(0) * 6 * WIDTH + channels
+    tl.store(factors, tl.zeros((WIDTH,), tl.float32))
+    tl.store(factors + WIDTH, level * _inverse(q_peak) * scale)
+    tl.store(factors + 2 * WIDTH, k_mean)
+    tl.store(factors + 3 * WIDTH, level * _inverse(k_peak))
+    tl.store(factors + 4 * WIDTH, mean)
+    tl.store(factors + 5 * WIDTH, 127.0 * _inverse(v_peak))
+    tl.store(v_scale + tl.program_id(0) * WIDTH + channels, v_peak / 127.0)
+    tl.store(v_mean + tl.program_id(0) * WIDTH + channels, mean)
+
+
+@triton.jit
+def _butterfly(x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
+    first, second = tl.split(tl.permute(tl.reshape(x, (ROWS * WIDTH // (2 * STEP), 2, STEP)), (0, 2, 1)))
+    return tl.reshape(tl.permute(tl.join(first + second, first - second), (0, 2, 1)), (ROWS, WIDTH))
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "group"])
+def _attention_codes_kernel(
+    x: tl.tensor, bias: tl.tensor, factors: tl.tensor, codes: tl.tensor, scales: tl.tensor,
+    item_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor,
+    heads: tl.tensor, tokens: tl.tensor, group: tl.tensor,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KIND: tl.constexpr,
+) -> None:  # fmt: skip
+    """For q, k or v as KIND is 0, 1 or 2. A program takes a tile of v, or sets of the 16 keys that share a scale."""
+    programs = whole_blocks(tokens) // ROWS
+    index, own = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
+    places, channels = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
+    if KIND < 2:
+        sets = own * (ROWS // 16) + places // 16
+        rows = sets // 4 * TILE + sets % 4 * 2 + places % 16 // 2 * 8 + places % 2
+    elif codes.dtype.element_ty == tl.int8:
+        rows = own * TILE + key_order(places)
+    else:
+        rows = own * TILE + places
+    x += index // heads * item_stride + index % heads * head_stride
+    y, kept = _read(x, bias, index // heads, rows, tokens, token_stride, HEAD_DIM, WIDTH)
+    factors += (index // group * 3 + KIND) * 2 * WIDTH + channels
+    y = tl.where(kept, y - tl.load(factors), 0.0) * tl.load(factors + WIDTH)
+    codes += index * whole_blocks(tokens) * WIDTH
+    if KIND == 2:
+        codes += own // 2 * (WIDTH * BLOCK) + own % 2 * TILE + channel_row(channels) * BLOCK + places[:, None]
+        if codes.dtype.element_ty == tl.int8:
+            rounded = low_byte(y + MAGIC)
+            tl.store(codes, rounded)
+            tl.store(
+                scales + (index * programs + own) * WIDTH + channels, 128 * tl.sum(rounded.to(tl.int32), 0)[None, :]
+            )
+        else:
+            tl.store(codes, y.to(tl.float16))
+    else:
+        for bit in tl.static_range(8):
+            if (1 << bit) < WIDTH:
+                y = _butterfly(y, ROWS, WIDTH, 1 << bit)
+        peak = tl.max(y.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)  # as bits, so that a NaN wins
+        if KIND == 1:
+            peak = tl.max(tl.reshape(peak, (ROWS // 16, 16)), 1)
+            peak = tl.reshape(tl.broadcast_to(peak[:, None], (ROWS // 16, 16)), (ROWS,)).to(tl.float32, bitcast=True)
+            tl.store(scales + index * whole_blocks(tokens) // 16 + sets, peak / 127.0, places % 16 == 0)
+        else:
+            peak = peak.to(tl.float32, bitcast=True)
+            tl.store(scales + index * whole_blocks(tokens) + rows, peak / 127.0)
+        y *= (127.0 * _inverse(peak))[:, None]
+        tl.store(codes + rows.to(tl.int64)[:, None] * WIDTH + channels, low_byte(y + MAGIC))
+
+
+def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tuple[Quantized, Tensor | None]]:
+    """As `prepare_ref`. For an INT8 v it also gives 128 times each tile's sums: [batch, kv heads, tiles, width]."""
+    batch, heads, kv_heads, queries, keys, head_dim = sizes = problem[:6]
+    width, parts, group = problem.width, statistics_parts(queries, keys), heads // kv_heads
+    shape, rows = {"HEAD_DIM": head_dim, "WIDTH": width, "num_warps": 8}, (4096 // width, 4096 // width, layout.TILE)
+    gather = launcher(_attention_statistics_kernel, ROWS=rows[0], **shape)
+    balance = launcher(_attention_factors_kernel, WIDTH=width, num_warps=2)
+    rounders = [launcher(_attention_codes_kernel, ROWS=rows[kind], KIND=kind, **shape) for kind in range(3)]
+    new_quantized = quantized_allocator(sizes, problem.half_pv, device)
+    new_statistics = [
+        allocator((batch, n, parts, 4, width), torch.float32, device) for n in (heads, kv_heads, kv_heads)
+    ]
+    new_factors = allocator((batch, kv_heads, 3, 2, width), torch.float32, device)
+    new_sums = allocator((batch, kv_heads, padded(keys) // layout.TILE, width), torch.int32, device)
+
+    def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Quantized, Tensor | None]:
+        q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+        to, factors, v_sums = new_quantized(mask), new_factors(), None if problem.half_pv else new_sums()
+        inputs, statistics = ((q, None), (k, to.bias), (v, to.bias)), [new() for new in new_statistics]
+        for (x, bias), own in zip(inputs, statistics, strict=True):
+            gather(device, (batch * x.shape[1] * parts,), x, bias, own, *x.stride()[:3], *x.shape[1:3], parts)
+        balance(
+            device,
+            (batch * kv_heads,),
+            *statistics,
+            factors,
+            to.v_scale,
+            to.v_mean,
+            scale * LOG2E / width,
+            group,
+            parts,
+        )
+        outputs = (to.q, to.q_scale, group), (to.k, to.k_scale, 1), (to.v, v_sums, 1)
+        for start, (x, bias), step, (codes, scales, sharing) in zip(rounders, inputs, rows, outputs, strict=True):
+            grid = (batch * x.shape[1] * padded(x.shape[2]) // step,)
+            start(device, grid, x, bias, factors, codes, scales, *x.stride()[:3], *x.shape[1:3], sharing)
+        return to, v_sums
+
+    return prepare

@@ -1,0 +1,86 @@
+"""The attention kernels compile for the cards that they are offered to, fit them, and keep their sums in registers."""
+
+import re
+from importlib.metadata import version
+
+import pytest
+import torch
+from packaging.version import Version
+
+from comfyui_w8a8.kernels.attention import attention_hopper, attention_mma, attention_triton, prepare_cuda
+from comfyui_w8a8.kernels.attention.layout import TILE, quantized_allocator
+from comfyui_w8a8.kernels.attention.table import ATTENTION, Attention
+from comfyui_w8a8.kernels.runtime import nvrtc
+from support import machine_code, targets
+from support.kernels import CARDS
+
+needs_nvrtc = pytest.mark.skipif(nvrtc.obstacle() is not None, reason=str(nvrtc.obstacle()))
+PLAIN, CPU = Attention(1, 2, 2, 64, 64, 128, torch.bfloat16), torch.device("cpu")
+NARROW, WIDE = PLAIN._replace(head_dim=64, dtype=torch.float16), PLAIN._replace(head_dim=256)
+FALLBACK = PLAIN._replace(masked=True, half_pv=True)
+
+
+def compiled(text, arch, spills=0):
+    cubin, log = nvrtc.compile_with_log(text, nvrtc.target(CARDS[arch].sm))
+    assert max(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))) <= spills, log
+    assert "Performance Loss" not in log  # ptxas says so when it has to serialize wgmma
+    return cubin, log
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("arch", "problem", "which"),
+    [
+        *(("sm_75", NARROW, 0), ("sm_80", PLAIN, 1), ("sm_86", WIDE, 0), ("sm_86", NARROW, 0), ("sm_90", PLAIN, 2)),
+        *(("sm_89", PLAIN, 0), ("sm_89", PLAIN, 1), ("sm_120", PLAIN, 0), ("sm_121", FALLBACK, 0)),
+    ],
+)
+def test_mma(arch, problem, which):
+    tile = attention_mma.configs(problem, CARDS[arch])[which]
+    # A tile that uses every register leaves up to four addresses in memory, and reads each once for 64 keys.
+    cubin, _ = compiled(attention_mma.source(tile, problem), arch, spills=16)
+    if arch == "sm_89":
+        loop = machine_code.main_loop(cubin, "IMMA")
+        scores = tile.warp_rows * TILE // 32
+        assert loop["IMMA"] == 2 * scores and loop["F2IP"] == scores // 2 and not loop.keys() & {"I2F", "I2FP", "STL"}
+        assert loop.total() < 17 * scores  # of which 2.7 are the rescaling, which most tiles skip
+
+
+def test_every_card_from_ampere_on_has_a_tile_for_every_problem():
+    for card in (card for card in CARDS.values() if card.sm >= 80):
+        for problem in (PLAIN._replace(head_dim=d, half_pv=half) for d in (64, 128, 256) for half in (False, True)):
+            tiles = attention_mma.configs(problem, card)
+            assert tiles and all(tile.shared(problem) <= card.shared_memory for tile in tiles)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("groups", "problem"), [(2, PLAIN), (3, PLAIN), (3, NARROW._replace(masked=True))])
+def test_hopper(groups, problem):
+    _, log = compiled(attention_hopper.source(groups, problem), "sm_90")
+    # Warpgroups trade registers, and would wait for ever if the block had not started with all of them.
+    assert f"Used {168 if groups == 2 else 128} registers" in log
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(("arch", "problem"), [("sm_75", NARROW), ("sm_89", PLAIN), ("sm_120", FALLBACK)])
+def test_pre_pass(arch, problem):
+    compiled(prepare_cuda.source(problem), arch)
+
+
+def launches(card):
+    """The pre-pass only for one card, since it has no products and little to spill."""
+    if card.arch != "gfx1100":
+        attention_triton.build_prepare = lambda problem, device: lambda *_: prepared(problem)
+    attention_triton.build(attention_triton.configs(PLAIN, card)[0], PLAIN, CPU)(*ATTENTION.example(PLAIN, CPU))
+
+
+def prepared(problem):
+    return quantized_allocator(problem[:6], False, CPU)(None), torch.empty(16, dtype=torch.int32)
+
+
+def test_triton():
+    for arch, records in targets.compile_all(launches, ["gfx1100", "gfx1201", "sm_89"]).items():
+        assert records[-1]["name"] == "_attention_kernel" and records[-1]["integer_mma"]
+        assert all(record["shared"] <= CARDS[arch].shared_memory for record in records)
+        if Version(version("triton")) >= Version("3.8"):  # which the tiles were chosen with
+            assert not any(record["spilled_registers"] or record["spills_in_loop"] for record in records), arch
