@@ -23,9 +23,22 @@ def outputs(tmp_path_factory):
     for name, choose in choices.items():
         layouts.save(folder / f"{name}.safetensors", layouts.encode(state, choose)[0])
     outputs = {mode: tmp_path_factory.mktemp(mode) for mode in MODES}
+
+    def run(mode):
+        env = {"W8A8_CACHE_DIR": str(outputs[mode] / "cache")}
+        processes.python(file_modes.__file__, folder, outputs[mode], *MODES[mode], env=env)
+
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda mode: processes.python(file_modes.__file__, folder, outputs[mode], *MODES[mode]), MODES))
+        list(pool.map(run, MODES))
     return outputs
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_cached_start_is_read_from_the_disk_and_gives_the_same_bits(mode, outputs):
+    results = torch.load(outputs[mode] / "results.pt")
+    for word, (line, on_disk, latent) in zip(("wrote", "read"), results["cache"], strict=True):
+        assert line.startswith(f"Cache: {word}") and on_disk == (mode == "dynamic")
+        assert torch.equal(latent, results["float"]["latent"])
 
 
 @pytest.mark.parametrize("name", ["float", "native", "mixed"])

@@ -62,6 +62,13 @@ def write(folder, kind="Q8_0", state=None, name="model.gguf", **metadata):
     return folder.models / name, values
 
 
+def test_a_cached_start_has_the_same_codes_and_still_compares_sizes(folder):
+    path, _ = write(folder, "Q4_0")
+    (plain, report), _, (cached, again) = (folder.load(path, cache=cache) for cache in (False, True, True))
+    assert again.startswith(f"{report}\nCache: read") and "as GGUF" in report
+    assert all(torch.equal(x.quant.codes, layers(plain)[name].quant.codes) for name, x in layers(cached).items())
+
+
 @pytest.mark.parametrize("kind", ["F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", *K_SCALES])
 def test_each_type_is_quantized_like_the_values_that_it_holds(kind, folder):
     path, values = write(folder, kind)

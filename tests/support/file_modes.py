@@ -14,17 +14,26 @@ def run_files(folder, output):
     from support import models
     from support.patching import layers, sample, with_lora
 
-    results = {}
-    for path in sorted(folder.iterdir()):
-        model, _ = load_model(path, Options.of(exclude="single_blocks.1"))
+    def from_disk(model):
         storages = [layer.quant.codes.untyped_storage() for layer in layers(model).values()]
-        on_disk = all(hasattr(storage, "_comfy_tensor_file_slice") for storage in storages)
+        return all(hasattr(storage, "_comfy_tensor_file_slice") for storage in storages)
+
+    results, options = {}, Options.of(exclude="single_blocks.1")
+    for path in sorted(folder.iterdir()):
+        model, _ = load_model(path, options)
+        on_disk = from_disk(model)
         model = with_lora(model, models.lora(model))
         save_patcher(model, output / f"{path.stem}-before.safetensors")
         latent = sample(model)
         saved, _ = save_patcher(model, output / f"{path.stem}-after.safetensors")
         reloaded = sample(load_model(saved.path, Options())[0])
         results[path.stem] = {"latent": latent, "again": sample(model), "reloaded": reloaded, "on_disk": on_disk}
+        if path.stem == "float":
+            starts = (load_model(path, options, cache=True) for _ in range(2))
+            results["cache"] = [
+                (report.notes[-1], from_disk(cached), sample(with_lora(cached, models.lora(cached))))
+                for cached, report in starts
+            ]
     return results
 
 
