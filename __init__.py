@@ -1,4 +1,4 @@
-"""INT8 linear layers for ComfyUI and for any torch model.
+"""INT8 linear layers and attention for ComfyUI and for any torch model.
 
 Every name here loads on first use, so that importing the package needs neither ComfyUI, torch nor a GPU.
 """
@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .ops.attention.function import attention
     from .ops.calibration import calibrate
     from .ops.checkpoint.calibration import load_calibration, save_calibration
     from .ops.checkpoint.modules import load_quantized, save_quantized
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "QuantLinear",
+    "attention",
     "calibrate",
     "load_calibration",
     "load_quantized",
@@ -27,6 +29,7 @@ WEB_DIRECTORY = "web"
 
 _HOMES = {
     "QuantLinear": ".ops.linear",
+    "attention": ".ops.attention.function",
     "calibrate": ".ops.calibration",
     "comfy_entrypoint": ".nodes",
     "load_calibration": ".ops.checkpoint.calibration",

@@ -1,0 +1,93 @@
+"""The INT8 kernel for a call, or why it would make the call wrong or slower."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.attention.table import ATTENTION, Attention
+from ...kernels.runtime.device import card, is_capturing
+from ...kernels.runtime.reasons import Reason
+from ..select import NoKernelError, Selection, select
+from .call import Call, Rival
+from .contest import is_short, winner
+from .exact import attend_with, exact_kernel
+
+_MOST_CHOICES = 8192
+_choices: dict[tuple[Any, ...], Selection | str] = {}
+
+
+def is_simulated(device: torch.device) -> bool:
+    """A CPU runs the reference, which is there to show the rounding. So nothing is passed over for being slow."""
+    return card(device).arch == "cpu"
+
+
+def obstacle(device: torch.device) -> Reason | None:
+    """Why no call at all can run in INT8 here. Asking compiles nothing."""
+    if is_simulated(device):
+        return None
+    reasons = []
+    for kernel in (kernel for kernel in ATTENTION.kernels if kernel.backend == "tc"):
+        if (reason := kernel.obstacle(device)) is None:
+            return None
+        reasons.append(reason)
+    return max(reversed(reasons), key=lambda reason: reason.kind.value)
+
+
+def int8_kernel(call: Call, default: Rival, half_pv: bool = False) -> Selection | str:
+    """The kernel, or what the call has against it. `default` is as for `exact_attention`."""
+    if not call.masks_keys_only:
+        return "the mask differs between queries or heads"
+    if call.k.shape != call.v.shape:
+        return "values and keys differ in width"
+    problem, device = call.problem._replace(half_pv=half_pv), call.q.device
+    key = problem, device, default.name
+    choice = _choices.get(key)
+    if choice is None:
+        choice = _choose(problem, device, default)
+        if len(_choices) >= _MOST_CHOICES:
+            _choices.clear()
+        if not is_capturing(device):
+            _choices[key] = choice
+    return choice
+
+
+def _choose(problem: Attention, device: torch.device, default: Rival) -> Selection | str:
+    if min(problem[:6]) == 0:
+        return "the input is empty"
+    if not problem.fits:
+        return f"no kernel takes heads of {problem.head_dim} in {str(problem.dtype).removeprefix('torch.')}"
+    if is_simulated(device):
+        return select(ATTENTION, problem, device, "reference")
+    if is_short(problem):
+        return "there are too few queries or keys for INT8 to pay"
+    try:
+        ours = select(ATTENTION, problem, device)
+    except NoKernelError as error:
+        return str(error.reason)
+    exact = exact_kernel(problem._replace(half_pv=False), device, default)
+    theirs = Rival(exact.name, lambda call: attend_with(exact, call, default)[0])
+    rivals = theirs, Rival(ours.name, partial(_at_its_size, problem.half_pv))
+    if winner(rivals, problem, device, planning=[exact.name]) == exact.name:
+        return "INT8 was no faster on this card at this size"
+    return ours
+
+
+def _at_its_size(half_pv: bool, call: Call) -> Tensor:
+    return int8_attention(select(ATTENTION, call.problem._replace(half_pv=half_pv), call.q.device), call)
+
+
+def int8_attention(kernel: Selection, call: Call, release: bool = False) -> Tensor:
+    """With `release`, the call lets go of q, k and v once they are rounded, before the result is allocated."""
+    prepare = getattr(kernel.launch, "prepare", None) if release else None
+    out: Tensor
+    if prepare is None:
+        out = kernel.launch(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+    else:
+        finish = prepare(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+        call.release()
+        out = finish()
+    return out
