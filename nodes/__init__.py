@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from comfy_api.latest import ComfyExtension, io
 
+from .attention import W8A8Attention
 from .calibrate import W8A8Calibrate, W8A8CalibrateCLIP
 from .calibration_files import W8A8LoadCalibration, W8A8SaveCalibration
 from .checkpoint_loader import W8A8CheckpointLoader
@@ -19,6 +20,7 @@ NODES: list[type[io.ComfyNode]] = [
     W8A8Loader,
     W8A8CheckpointLoader,
     W8A8PatchCLIP,
+    W8A8Attention,
     W8A8Save,
     W8A8Calibrate,
     W8A8CalibrateCLIP,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -56,6 +57,7 @@ class Comparison:
     layers: list[LayerError]  # those that differ, in the order that they run
     decoded: bool  # whether the pictures came from a VAE
     unfinished: bool = False  # whether the schedule ended with noise left
+    notes: Sequence[str] = ()  # closing lines
 
     @property
     def latent_snr(self) -> float:
@@ -111,4 +113,4 @@ class Comparison:
         if self.layers:
             lines.append(f"Largest errors of the {len(self.layers)} layers that differ:")
             lines += [f"{layer.error:>8.2%} {layer.name} ({layer.kind})" for layer in self.worst_layers]
-        return printable_lines(lines)
+        return printable_lines([*lines, *self.notes])

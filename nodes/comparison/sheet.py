@@ -54,7 +54,7 @@ def _chart(pen: ImageDraw.ImageDraw, result: Comparison, top: int) -> None:
         _text(pen, _MARGIN, top + 30, "No linear layer that the models have in common differs.", 16, _FAINT)
         return
     worst = result.worst_layers[0]
-    note = f"Each layer on the reference's input, in running order. Worst: {worst.name}, {worst.error:.1%}"
+    note = f"Each layer's own error, in running order. Worst: {worst.name}, {worst.error:.1%}"
     _text(pen, _MARGIN, top + 30, note, 16, _FAINT)
     left, right, bottom = _MARGIN + _AXIS, _WIDTH - _MARGIN, top + _CAPTION + 8 + _CHART
 

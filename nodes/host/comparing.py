@@ -16,7 +16,10 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
+from ...ops.attention.guard import Level
+from ...ops.attention.run import Run as AttentionRun
 from ..comparison.result import Comparison, LayerError, Run
+from .attention_state import last_run
 from .layer import QLinear
 from .linears import linears
 from .sampling import Sampling, observable
@@ -39,10 +42,12 @@ def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None)
         raise ValueError(f"W8A8: reference and candidate make different kinds of latent ({names}).")
     comfy.model_management.unload_all_models()  # so that neither is timed with less VRAM than the other
     examples = _record_layers(reference, sampling)
-    first = _timed(reference, sampling)
+    first, notes = _timed(reference, sampling), _attention_lines("Reference", last_run(reference))
     comfy.model_management.unload_all_models()
     layers = _layer_errors(candidate, sampling, examples)
-    second = _timed(candidate, sampling)
+    second, attention = _timed(candidate, sampling), last_run(candidate)
+    layers = _in_running_order([*_attention_errors(attention), *layers], list(examples))
+    notes += _attention_lines("Candidate", attention)
 
     # Other VAEs make sound or 3D shapes.
     decoded = vae is not None and vae.latent_dim > 1 and vae.output_channels >= 3
@@ -53,7 +58,31 @@ def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None)
         inner = [formats[0].process_in(parts[0]), *parts[1:]]
         pictures = vae.decode(parts[0]).flatten(0, -4)[..., :3] if decoded else _preview(inner[0], formats[0])
         runs.append(Run(torch.cat([part.flatten() for part in inner]).float().cpu(), pictures.float().cpu(), *figures))
-    return Comparison(runs[0], runs[1], layers, decoded, sampling.ends_early)
+    return Comparison(runs[0], runs[1], layers, decoded, sampling.ends_early, notes)
+
+
+def _attention_lines(side: str, run: AttentionRun | None) -> list[str]:
+    return [] if run is None else [f"{side}'s attention:", *(f"  {line}" for line in run.lines())]
+
+
+def _attention_errors(run: AttentionRun | None) -> list[LayerError]:
+    """What the guard measured, which is on the candidate's own q, k and v."""
+    kinds = {Level.INT8: "INT8 attention", Level.HALF_PV: "16-bit P.V"}
+    errors = {} if run is None else run.errors()
+    return [LayerError(f"{block}.attention", kinds[level], error) for block, (error, level) in errors.items()]
+
+
+def _in_running_order(errors: list[LayerError], layers: list[str]) -> list[LayerError]:
+    """A block's attention goes before its first layer."""
+    places = {name: place for place, name in enumerate(layers)}
+
+    def place(error: LayerError) -> int:
+        if error.name in places:
+            return places[error.name]
+        block = error.name.removesuffix("attention")
+        return next((places[name] for name in layers if name.startswith(block)), len(layers))
+
+    return sorted(errors, key=place)
 
 
 def _preview(latent: Tensor, latent_format: Any) -> Tensor:

@@ -140,6 +140,15 @@ def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, tmp_pa
     editor.shown(patch, r"Last run, in KSampler #10\d+:.*over 2 steps")
 
 
+def test_the_attention_node_says_where_the_calls_went(editor, bench, tmp_path):
+    node = "W8A8Attention"
+    bench.sample(bench.add(node, model=bench.load(), exact_steps=1))
+    editor.open(bench.nodes)
+    editor.run()
+    editor.shown(node, "Last run.* of 6 attention calls ran in INT8.*3 ran exact .*exact_steps.*The guard moves")
+    editor.page.screenshot(path=tmp_path / "attention.png")
+
+
 def test_a_report_in_a_subgraph_returns_with_its_tab(editor, bench, renderer, tmp_path):
     bench.sample(bench.add("W8A8Patch", model=bench.load(), backend="dequant"), steps=1)
     editor.open(bench.nodes)

@@ -3,7 +3,7 @@
 from support import bootstrap
 from support.graph import choices, inputs_of, settings
 
-NODES = {"W8A8Patch", "W8A8Loader", "W8A8PatchCLIP", "W8A8Save", "W8A8Calibrate", "W8A8Compare"}
+NODES = {"W8A8Patch", "W8A8Loader", "W8A8PatchCLIP", "W8A8Save", "W8A8Calibrate", "W8A8Compare", "W8A8Attention"}
 
 
 def test_every_node_input_and_output_has_a_tooltip(bench):

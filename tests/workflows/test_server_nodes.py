@@ -35,6 +35,15 @@ def test_patch_is_close_to_float_and_leaves_its_input_alone(bench):
     assert "int8_convrot" in shown and returned == shown
 
 
+def test_attention_is_close_to_float_and_a_seed_repeats(bench):
+    original = bench.load()
+    ours = bench.add("W8A8Attention", model=bench.add("W8A8Patch", model=original), exact_blocks="single_blocks.1")
+    plain, first, second = bench.latents(*(bench.sample(model) for model in (original, ours, ours)))
+
+    assert 0 < relative_error(first, plain) < INT8_ERROR and torch.equal(second, first)
+    assert "Exact blocks: single_blocks.1." in bench.text(ours)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_the_default_is_our_kernels_under_dynamic_vram(bench):
     if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):

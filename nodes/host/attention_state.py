@@ -1,0 +1,123 @@
+"""What an attention call is not told: which run, step and block it belongs to."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor, nn
+
+from ...ops.attention.run import Run, Settings
+from .attention_compile import compiled_pass, drop_older_graphs, is_compiled
+
+KEY = "w8a8_attention"
+SLOT = "optimized_attention_override"
+_MODULE_CALL = nn.Module.__call__.__code__
+_thread = threading.local()  # ComfyUI's multi-GPU node runs a copy of the model in each thread
+
+
+def block_names(network: nn.Module) -> dict[int, str]:
+    """Every numbered module that has parts, by its id. A compiled one has the name of what it wraps."""
+    named = ((name.replace("_orig_mod.", "").removesuffix("._orig_mod"), m) for name, m in network.named_modules())
+    return {id(m): name for name, m in named if name.rpartition(".")[2].isdigit() and m._modules}
+
+
+class _Sampling:
+    """What the passes of one run share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.run = Run(settings)
+        self.early = settings.exact_steps > 0
+        self.names: dict[int, dict[int, str]] = {}  # for each copy of the model
+        self.order: list[str] | None = None  # the block of each call of a compiled model's first pass
+
+
+class Pass:
+    """One evaluation of the model."""
+
+    def __init__(self, sampling: _Sampling, names: dict[int, str]) -> None:
+        self.run, self.names, self.order = sampling.run, names, sampling.order or []
+        self.reason = "the step is one of exact_steps" if sampling.early else ""
+        self.blocks: list[str] = []
+        self._turns: Counter[str] = Counter()
+
+    def place(self) -> tuple[str, int]:
+        """The block that is calling, and how often it has called before in this pass."""
+        index = len(self.blocks)
+        block = self._calling_block() or (self.order[index] if index < len(self.order) else f"call {index + 1}")
+        self.blocks.append(block)
+        self._turns[block] += 1
+        return block, self._turns[block] - 1
+
+    def _calling_block(self) -> str | None:
+        # From the stack. Only some models set `block_index`, and hooks would make torch.compile start again each run.
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code is _MODULE_CALL:
+                module = frame.f_locals.get("self")
+                inner = getattr(module, "_modules", {}).get("_orig_mod", module)
+                if name := self.names.get(id(inner)):
+                    return name
+            frame = frame.f_back
+        return None
+
+
+class Tracker:
+    """The wrapper around each evaluation of a model that has the node. It holds none of the model's modules."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.last_run: Run | None = None
+        self._sampling: _Sampling | None = None
+        self._recompiled = False
+
+    def start(self) -> None:
+        self._sampling = _Sampling(self.settings)
+
+    def finish(self) -> Run:
+        self.last_run, self._sampling = self.sampling().run, None
+        return self.last_run
+
+    def sampling(self) -> _Sampling:
+        """Outside a sampler nothing is remembered, so the guard checks every call."""
+        return self._sampling or _Sampling(self.settings)
+
+    def __call__(self, executor: Any, x: Any, sigma: Tensor, *args: Any, **kwargs: Any) -> Any:
+        sampling, model = self.sampling(), executor.class_obj
+        options = args[3] if len(args) > 3 else kwargs.get("transformer_options", {})
+        if sampling.early:  # it waits for the GPU, so not at later steps
+            sigmas = options.get("sample_sigmas")
+            step = None if sigmas is None else int((sigmas.to(sigma.device) - sigma.max()).abs().argmin())
+            sampling.early = step is not None and step < self.settings.exact_steps
+        if id(model) not in sampling.names:
+            sampling.names[id(model)] = block_names(model.diffusion_model)
+        outer, now = getattr(_thread, "now", None), Pass(sampling, sampling.names[id(model)])
+        context: AbstractContextManager[None] = nullcontext()
+        if is_compiled(model, options):
+            if first := sampling.order is None:
+                sampling.order = now.blocks
+                # Once, or a workflow with another compiled model would compile both again at every run.
+                self._recompiled = self._recompiled or drop_older_graphs()
+            # A network that is compiled whole has no blocks on the stack, so an eager pass shows their order.
+            context = compiled_pass(eagerly=first and bool(self.settings.exact_blocks))
+        _thread.now = now
+        try:
+            with context:
+                return executor(x, sigma, *args, **kwargs)
+        finally:
+            _thread.now = outer
+
+
+def current_pass(tracker: Tracker | None) -> Pass | None:
+    """A call from outside the model, such as a ControlNet's, is a pass by itself if its `tracker` is known."""
+    now: Pass | None = getattr(_thread, "now", None)
+    return now if now is not None or tracker is None else Pass(tracker.sampling(), {})
+
+
+def last_run(patcher: Any) -> Run | None:
+    """The account of the last sampling run, if the patcher has the node."""
+    return next((tracker.last_run for tracker in patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), None)
