@@ -31,8 +31,8 @@ CASES: tuple[tuple[bool, dict[str, Any], str | None], ...] = (
 )
 
 
-@torch.inference_mode()
-def run(pictures: Path = ROOT / "docs" / "images") -> list[dict[str, Any]]:
+def demo_setup() -> tuple[Any, Any, dict[str, Any], int]:
+    """The demo's model, its VAE, its sampler's inputs and its seed."""
     model = comfy.sd.load_diffusion_model(str(ROOT / "demo" / "tiny_flux.safetensors"))
     workflow = json.loads((ROOT / "demo" / "workflow.json").read_text(encoding="utf-8"))
     widgets = {node["class_type"]: node["inputs"] for node in workflow.values()}
@@ -40,7 +40,12 @@ def run(pictures: Path = ROOT / "docs" / "images") -> list[dict[str, Any]]:
     (prompt,), (vae,) = DemoPrompt.execute(ONE_OF_EACH).result, DemoVAE.execute().result
     inputs = {"positive": prompt, "negative": prompt, "latent_image": {"samples": torch.zeros(4, 16, 32, 32)}}
     inputs |= {name: widgets["KSampler"][name] for name in ("steps", "sampler_name", "scheduler")}
-    seed = widgets["KSampler"]["seed"]
+    return model, vae, inputs, widgets["KSampler"]["seed"]
+
+
+@torch.inference_mode()
+def run(pictures: Path = ROOT / "docs" / "images") -> list[dict[str, Any]]:
+    model, vae, inputs, seed = demo_setup()
     calibration = W8A8Calibrate.execute(model, **inputs, seed=seed + 100).result[0]
     rows = []
     for calibrated, options, name in CASES:

@@ -84,6 +84,11 @@ class RealModel:
         return float(20 * torch.log10(self.reference.norm() / noise.norm()))
 
 
+def prompts(count: int, subjects: tuple[str, ...] = _SUBJECTS) -> list[str]:
+    parts = random.Random(0).sample(list(itertools.product(subjects, _PLACES, _STYLES)), count)
+    return [f"{subject} {place}, {style}" for subject, place, style in parts]
+
+
 def load_t5(held_out: int = 16, calibration: int = 48) -> RealModel:
     """The flan-t5-base encoder (84 linears) on image prompts of about 40 tokens; the two sets share no subject."""
     from transformers import AutoTokenizer, T5EncoderModel
@@ -91,24 +96,23 @@ def load_t5(held_out: int = 16, calibration: int = 48) -> RealModel:
     tokenizer = AutoTokenizer.from_pretrained(T5)
 
     def batch(subjects: tuple[str, ...], count: int) -> Batch:
-        parts = random.Random(0).sample(list(itertools.product(subjects, _PLACES, _STYLES)), count)
-        prompts = [f"{subject} {place}, {style}" for subject, place, style in parts]
-        tokens = tokenizer(prompts, padding=True, return_tensors="pt")
+        tokens = tokenizer(prompts(count, subjects), padding=True, return_tensors="pt")
         return {"input_ids": tokens["input_ids"], "attention_mask": tokens["attention_mask"]}
 
     module = T5EncoderModel.from_pretrained(T5).float().eval().requires_grad_(False)
     return RealModel(T5, module, batch(_SUBJECTS[:8], calibration), batch(_SUBJECTS[8:], held_out))
 
 
-def load_dino(held_out: int = 8, calibration: int = 18) -> RealModel:
-    """dinov2-small (72 linears) on 224x224 crops of photographs, 257 tokens each; the two sets share no photograph."""
+def load_dino(held_out: int = 8, calibration: int = 18, side: int = 224) -> RealModel:
+    """dinov2-small (72 linears) on crops of photographs, 257 tokens at 224x224; the two sets share no photograph."""
     from transformers import AutoModel
 
     module = AutoModel.from_pretrained(DINO).float().eval().requires_grad_(False)
-    return RealModel(DINO, module, _crops(_CALIBRATION_PHOTOS, calibration), _crops(_HELD_OUT_PHOTOS, held_out))
+    sets = _crops(_CALIBRATION_PHOTOS, calibration, side), _crops(_HELD_OUT_PHOTOS, held_out, side)
+    return RealModel(DINO, module, *sets)
 
 
-def _crops(photos: tuple[str, ...], count: int) -> Batch:
+def _crops(photos: tuple[str, ...], count: int, size: int) -> Batch:
     from skimage import data
 
     rng = random.Random(0)
@@ -120,7 +124,7 @@ def _crops(photos: tuple[str, ...], count: int) -> Batch:
         side = int(min(height, width) * rng.uniform(0.6, 1.0))
         top, left = rng.randint(0, height - side), rng.randint(0, width - side)
         crop = photo[None, :, top : top + side, left : left + side] / 255
-        crops.append(nn.functional.interpolate(crop, size=224, mode="bilinear", antialias=True))
+        crops.append(nn.functional.interpolate(crop, size=size, mode="bilinear", antialias=True))
     # ImageNet statistics, which the model was trained with.
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
     return {"pixel_values": (torch.cat(crops) - mean) / std}

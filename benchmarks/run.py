@@ -19,7 +19,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 RESULTS = HERE / "results"
 # These measure error, not speed; some download models and take many minutes. They run only when named.
-QUALITY_TOPICS = ("quality", "calibration_quality", "calibration_demo")
+QUALITY_TOPICS = ("quality", "attention_quality", "calibration_quality", "calibration_demo")
 
 
 def topics() -> list[str]:

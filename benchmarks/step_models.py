@@ -15,10 +15,12 @@ import comfy.model_management
 import comfy.ops
 import comfy.sd
 import torch
+from comfy.patcher_extension import WrappersMP
 from comfy.quant_ops import TensorWiseINT8Layout
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch import Tensor
 
+from comfyui_w8a8.nodes.attention import W8A8Attention
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
 
@@ -138,6 +140,23 @@ def load_stock_int8(architecture: Architecture, home: torch.device, layers: dict
 def patched(model: Any, **options: Any) -> Any:
     """Through the real node."""
     return W8A8Patch.execute(model, **options).result[0]
+
+
+def with_attention(model: Any, precision: str) -> Any:
+    return W8A8Attention.execute(model, precision=precision).result[0]
+
+
+def with_cudnn(model: Any) -> Any:
+    """ComfyUI's own attention, with cuDNN first in its order of backends."""
+
+    def preferring(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        order = sorted(comfy.ops.SDPA_BACKEND_PRIORITY, key=lambda backend: backend.name != "CUDNN_ATTENTION")
+        with mock.patch.object(comfy.ops, "SDPA_BACKEND_PRIORITY", order):
+            return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "cudnn", preferring)
+    return model
 
 
 def rotations(model: Any) -> dict[str, int]:

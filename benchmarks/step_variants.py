@@ -11,7 +11,8 @@ import step_timing as timing
 import torch
 from step_models import Architecture
 
-# A name is one of these, "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>" and "+compile".
+# A name is one of these, "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>", "+compile", "+cudnn",
+# and "+attention" or "+exact" for W8A8Attention.
 NODE_OPTIONS: dict[str, dict[str, Any]] = {
     "w8a8": {},
     "w8a8_unfused": {"fuse_blocks": False},
@@ -61,6 +62,10 @@ class Contenders:
         for extra in extras:
             if extra == "compile":
                 model = models.compiled(model)
+            elif extra == "cudnn":
+                model = models.with_cudnn(model)
+            elif extra in ("attention", "exact"):
+                model = models.with_attention(model, "int8" if extra == "attention" else "exact")
             else:
                 model = models.with_lora(model, int(extra.removeprefix("lora")))
         return model

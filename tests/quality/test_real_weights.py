@@ -1,10 +1,13 @@
 """Trained encoders through `quantize_model`, against each scheme written out again here from its definition."""
 
+import attention_quality
 import pytest
 import quality
 import real_models
 import torch
 from torch import nn
+
+import comfyui_w8a8
 
 
 def hadamard(size):
@@ -78,3 +81,13 @@ def test_dino_matches_each_schemes_definition(dino, scheme):
     result = quality.measure(dino, scheme=scheme)
     assert result["layers"] == 72
     assert result["sqnr_db"] == pytest.approx(reference_sqnr(dino, scheme), abs=1)
+
+
+def test_int8_attention_costs_less_than_the_int8_linear_layers():
+    dino = load(attention_quality.load_dino, photos=1)
+    attention, linears = (
+        attention_quality.measure_attention(dino, comfyui_w8a8.attention),
+        attention_quality.measure_linears(dino),
+    )
+    assert 0.3 < attention["error_%"] <= 1
+    assert attention["sqnr_db"] >= linears["sqnr_db"] + 3
