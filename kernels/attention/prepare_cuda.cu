@@ -1,5 +1,5 @@
-// The pre-pass of INT8 attention, as `prepare_ref`, in three launches: each channel's statistics over a part of the
-// tokens, the factors that follow from them, and the codes.
+// The pre-pass of INT8 attention, as `prepare_ref`, in four launches: each channel's statistics over a part of the
+// tokens, the factors that follow from them, the codes, and for an INT8 v the mending of its mean.
 //
 // Macros: IN, WIDTH, HALF_PV, TINY.
 
@@ -78,11 +78,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) w8a8_attention_statistics(
     if (threadIdx.x < WIDTH) Range::of(rows + threadIdx.x, ROWS).store(p.statistics + (i64)blockIdx.x * 3 * WIDTH + channel + row);
 }
 
-// ---- Factors: [kv head, 4, WIDTH] ----
+// ---- Factors: [kv head, 6, WIDTH] ----
 
-enum Factor { Q_GAIN, K_GAIN, V_GAIN, K_MEAN };
+enum Factor { Q_GAIN, K_GAIN, V_GAIN, K_MEAN, V_SUM, V_SHARE };  // V_SUM adds up v's codes, as integers
 
-DEVICE float* factors(const Params& p, int kv_index, Factor which) { return p.factors + ((i64)kv_index * 4 + which) * WIDTH; }
+DEVICE float* factors(const Params& p, int kv_index, Factor which) { return p.factors + ((i64)kv_index * 6 + which) * WIDTH; }
 DEVICE float inverse(float peak) { return peak > (float)TINY ? 1 / peak : 0; }
 
 extern "C" __global__ void __launch_bounds__(WIDTH) w8a8_attention_factors(const __grid_constant__ Params p) {
@@ -107,6 +107,8 @@ extern "C" __global__ void __launch_bounds__(WIDTH) w8a8_attention_factors(const
     factors(p, blockIdx.x, K_GAIN)[channel] = level * inverse(k_peak);
     factors(p, blockIdx.x, V_GAIN)[channel] = 127 * inverse(v_peak);
     factors(p, blockIdx.x, K_MEAN)[channel] = k_mean;
+    factors(p, blockIdx.x, V_SUM)[channel] = 0;
+    factors(p, blockIdx.x, V_SHARE)[channel] = v_peak / 127 / kept;
     p.v_scale[blockIdx.x * WIDTH + channel] = v_peak / 127;
     p.v_mean[blockIdx.x * WIDTH + channel] = v_mean;
 }
@@ -160,6 +162,11 @@ template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& h
     }
 }
 
+DEVICE int add_bytes(u32 four, int sum) {
+    asm("dp4a.s32.s32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(four));
+    return sum;
+}
+
 // A thread turns eight keys by eight channels in its registers, and a warp a tile of keys by 32 channels.
 DEVICE void transpose_and_round(const Params& p, const Head& head, int start) {
     const int lane = threadIdx.x % 32;
@@ -175,14 +182,23 @@ DEVICE void transpose_and_round(const Params& p, const Head& head, int start) {
         Octet<f32>::at(factors(p, head.index, V_GAIN) + channel).widen(gain);
         Octet<f32>::at(p.v_mean + head.index * WIDTH + channel).widen(mean);
         UNROLLED(i, 8) octets[i].widen(x[i]);
+        int own_sum = 0;  // of channel `channel + lane / 4`
         UNROLLED(c, 8) {
             const int row = piece / 2 * 32 + c / 2 * 8 + lane % 4 * 2 + c % 2;
             const i64 to = ((i64)head.index * padded(p.keys) + start) * WIDTH + row * BLOCK + place;
             float y[8];
             UNROLLED(i, 8) y[i] = (kept[i] ? x[i][c] - mean[c] : 0) * (HALF_PV ? gain[c] : 1);
-            if (HALF_PV) Octet<f16>::of(y).store((u16*)p.v_codes + to);
-            else *(uint2*)(p.v_codes + to) = make_uint2(round_to_bytes(y[0], y[1], y[2], y[3], gain[c]), round_to_bytes(y[4], y[5], y[6], y[7], gain[c]));
+            if (HALF_PV) {
+                Octet<f16>::of(y).store((u16*)p.v_codes + to);
+            } else {
+                const u32 low = round_to_bytes(y[0], y[1], y[2], y[3], gain[c]), high = round_to_bytes(y[4], y[5], y[6], y[7], gain[c]);
+                *(uint2*)(p.v_codes + to) = make_uint2(low, high);
+                int sum = add_bytes(low, add_bytes(high, 0));
+                UNROLLED(bit, 3) sum += __shfl_xor_sync(EVERY_LANE, sum, 4 << bit);
+                if (c == lane / 4) own_sum = sum;
+            }
         }
+        if (!HALF_PV) atomicAdd((int*)factors(p, head.index, V_SUM) + channel + lane / 4, own_sum);
     }
 }
 
@@ -198,4 +214,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 ? 1 : 2) w8a8_
     if (head.kind == Head::Q) rotate_and_round<false>(p, head, start);
     else if (head.kind == Head::K) rotate_and_round<true>(p, head, start);
     else transpose_and_round(p, head, start);
+}
+
+// ---- The mean of v, less that of its codes ----
+
+extern "C" __global__ void __launch_bounds__(WIDTH) w8a8_attention_means(const __grid_constant__ Params p) {
+    grid_dependency_release();
+    grid_dependency_wait();
+    const int sum = ((const int*)factors(p, blockIdx.x, V_SUM))[threadIdx.x];
+    p.v_mean[blockIdx.x * WIDTH + threadIdx.x] -= sum * factors(p, blockIdx.x, V_SHARE)[threadIdx.x];
 }

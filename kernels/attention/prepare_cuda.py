@@ -65,11 +65,12 @@ def build_prepare(problem: Attention, device: torch.device) -> Callable[..., Qua
             ("statistics", THREADS, THREADS * 8 * 3 * 4, slots * parts),
             ("factors", width, 0, batch * kv_heads),
             ("codes", THREADS, 0, batch * (heads * padded(queries) + 2 * kv_heads * padded(keys)) // BLOCK),
+            *[("means", width, 0, batch * kv_heads)] * (not problem.half_pv),
         )
     ]
     new_quantized = quantized_allocator(sizes, problem.half_pv, device)
     new_statistics = allocator((slots, parts, 3, width), torch.float32, device)
-    new_factors = allocator((batch, kv_heads, 4, width), torch.float32, device)
+    new_factors = allocator((batch, kv_heads, 6, width), torch.float32, device)
 
     def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Quantized:
         q, k, v = _readable(q), _readable(k), _readable(v)

@@ -1,4 +1,4 @@
-"""The pre-pass in Triton, in the steps of `prepare_cuda.cu`: statistics, factors and codes."""
+"""The pre-pass in Triton, in the steps of `prepare_cuda.cu`: statistics, factors, codes and means."""
 
 from collections.abc import Callable
 
@@ -97,7 +97,7 @@ def _mean_and_peak(statistics: tl.tensor, parts: tl.tensor, CENTRED: tl.constexp
         count += tl.load(statistics + 3 * WIDTH)
         statistics += 4 * WIDTH
     mean = total / tl.maximum(count, 1.0)
-    return mean, tl.maximum(tl.maximum(greatest - mean, mean - least), 0.0)
+    return mean, tl.maximum(tl.maximum(greatest - mean, mean - least), 0.0), tl.maximum(count, 1.0)
 
 
 @triton.jit(do_not_specialize=["group", "parts"])
@@ -105,22 +105,23 @@ def _attention_factors_kernel(
     of_q: tl.tensor, of_k: tl.tensor, of_v: tl.tensor, factors: tl.tensor, v_scale: tl.tensor, v_mean: tl.tensor,
     scale: tl.tensor, group: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """[kv head, 3, 2, WIDTH]: for each of q, k and v, what to subtract and what to multiply by."""
-    _, q_peak = _mean_and_peak(of_q, group * parts, False, WIDTH)
-    k_mean, k_peak = _mean_and_peak(of_k, parts, True, WIDTH)
-    mean, v_peak = _mean_and_peak(of_v, parts, True, WIDTH)
+    """[kv head, 7, WIDTH]: what to subtract from and to multiply q, k and v by, and a code's share of v's mean."""
+    _, q_peak, _ = _mean_and_peak(of_q, group * parts, False, WIDTH)
+    k_mean, k_peak, _ = _mean_and_peak(of_k, parts, True, WIDTH)
+    mean, v_peak, kept = _mean_and_peak(of_v, parts, True, WIDTH)
     channels = tl.arange(0, WIDTH)
     odd = channels & (channels >> 1)
     for shift in tl.static_range(3):
         odd ^= odd >> (4 >> shift)
     level = tl.sqrt(q_peak) * tl.sqrt(k_peak) * (1 - 2 * (odd & 1))  # with the rotation's sign
-    factors += tl.program_id(0) * 6 * WIDTH + channels
+    factors += tl.program_id(0) * 7 * WIDTH + channels
     tl.store(factors, tl.zeros((WIDTH,), tl.float32))
     tl.store(factors + WIDTH, level * _inverse(q_peak) * scale)
     tl.store(factors + 2 * WIDTH, k_mean)
     tl.store(factors + 3 * WIDTH, level * _inverse(k_peak))
     tl.store(factors + 4 * WIDTH, mean)
     tl.store(factors + 5 * WIDTH, 127.0 * _inverse(v_peak))
+    tl.store(factors + 6 * WIDTH, v_peak / 127.0 / kept)
     tl.store(v_scale + tl.program_id(0) * WIDTH + channels, v_peak / 127.0)
     tl.store(v_mean + tl.program_id(0) * WIDTH + channels, mean)
 
@@ -151,7 +152,7 @@ def _attention_codes_kernel(
         rows = own * TILE + places
     x += index // heads * item_stride + index % heads * head_stride
     y, kept = _read(x, bias, index // heads, rows, tokens, token_stride, HEAD_DIM, WIDTH)
-    factors += (index // group * 3 + KIND) * 2 * WIDTH + channels
+    factors += (index // group * 7 + 2 * KIND) * WIDTH + channels
     y = tl.where(kept, y - tl.load(factors), 0.0) * tl.load(factors + WIDTH)
     codes += index * whole_blocks(tokens) * WIDTH
     if KIND == 2:
@@ -180,6 +181,20 @@ def _attention_codes_kernel(
         tl.store(codes + rows.to(tl.int64)[:, None] * WIDTH + channels, low_byte(y + MAGIC))
 
 
+@triton.jit(do_not_specialize=["tiles"])
+def _attention_means_kernel(
+    v_sums: tl.tensor, factors: tl.tensor, v_mean: tl.tensor, tiles: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """Takes the mean of v's codes off the mean of v."""
+    index, rows, channels = tl.program_id(0).to(tl.int64), tl.arange(0, 16)[:, None], tl.arange(0, WIDTH)
+    v_sums += (index * tiles + rows) * WIDTH + channels[None, :]
+    sums = tl.zeros((16, WIDTH), tl.int32)
+    for start in range(0, tiles, 16):
+        sums += tl.load(v_sums + start * WIDTH, rows + start < tiles, 0) >> 7
+    v_mean += index * WIDTH + channels
+    tl.store(v_mean, tl.load(v_mean) - tl.sum(sums, 0) * tl.load(factors + (index * 7 + 6) * WIDTH + channels))
+
+
 def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tuple[Quantized, Tensor | None]]:
     """As `prepare_ref`. For an INT8 v it also gives 128 times each tile's sums: [batch, kv heads, tiles, width]."""
     batch, heads, kv_heads, queries, keys, head_dim = sizes = problem[:6]
@@ -187,12 +202,13 @@ def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tup
     shape, rows = {"HEAD_DIM": head_dim, "WIDTH": width, "num_warps": 8}, (4096 // width, 4096 // width, layout.TILE)
     gather = launcher(_attention_statistics_kernel, ROWS=rows[0], **shape)
     balance = launcher(_attention_factors_kernel, WIDTH=width, num_warps=2)
+    mend = launcher(_attention_means_kernel, WIDTH=width, num_warps=4)
     rounders = [launcher(_attention_codes_kernel, ROWS=rows[kind], KIND=kind, **shape) for kind in range(3)]
     new_quantized = quantized_allocator(sizes, problem.half_pv, device)
     new_statistics = [
         allocator((batch, n, parts, 4, width), torch.float32, device) for n in (heads, kv_heads, kv_heads)
     ]
-    new_factors = allocator((batch, kv_heads, 3, 2, width), torch.float32, device)
+    new_factors = allocator((batch, kv_heads, 7, width), torch.float32, device)
     new_sums = allocator((batch, kv_heads, padded(keys) // layout.TILE, width), torch.int32, device)
 
     def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Quantized, Tensor | None]:
@@ -216,6 +232,8 @@ def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tup
         for start, (x, bias), step, (codes, scales, sharing) in zip(rounders, inputs, rows, outputs, strict=True):
             grid = (batch * x.shape[1] * padded(x.shape[2]) // step,)
             start(device, grid, x, bias, factors, codes, scales, *x.stride()[:3], *x.shape[1:3], sharing)
+        if v_sums is not None:
+            mend(device, (batch * kv_heads,), v_sums, factors, to.v_mean, v_sums.shape[2])
         return to, v_sums
 
     return prepare

@@ -3,7 +3,9 @@
 1. The means of k and v over the keys are subtracted. Softmax ignores the first, and the second is added back.
 2. Each channel of q and k is balanced to equal peaks, and both are rotated by a signed Hadamard matrix.
 3. q is rounded with a scale for each token, k with four for each tile, and v with one for each channel.
-4. Probabilities are rounded to uint8 relative to the largest in their tile. The denominator sums them unrounded.
+4. The mean of v's rounding errors is taken out. Inputs of 16 bits lie on a grid of their own, so it is not zero, and
+   it does not average away over many keys as the rest of the error does.
+5. Probabilities are rounded to uint8 relative to the largest in their tile. The denominator sums them unrounded.
 """
 
 from __future__ import annotations
@@ -59,7 +61,11 @@ def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: flo
 
         x, to.v_mean[at], peak = _centred(v[at], kept[:, None])
         to.v_scale[at] = peak / 127
-        x = x * (127 * _inverse(peak)) if half_pv else _codes(x, peak)[key_order(keys, q.device)]
+        if half_pv:
+            x = x * (127 * _inverse(peak))
+        else:
+            x = _codes(x, peak)[key_order(keys, q.device)]
+            to.v_mean[at] -= x.sum(0, dtype=torch.int32) * (to.v_scale[at] / kept.sum().clamp(min=1))
         to.v[at] = x[:, channel_order(width, q.device)].view(-1, BLOCK, width).mT
 
         x, _, k_peak = _centred(k[at], kept[:, None])

@@ -80,6 +80,12 @@ def test_values_beyond_float16_under_flat_attention(kernel):
     run(kernel, q / 100, k, (v + 1) * torch.tensor([1e3, 1e6], device=DEVICE)[:, None, None])
 
 
+def test_the_rounding_of_values_leaves_no_bias(kernel):
+    """Flat attention gives their mean, in which the errors of 200 roundings would be 1%."""
+    q, k, v = gaussian(1, batch=2)
+    run(kernel, 0 * q, k, v, torch.arange(200, device=DEVICE)[None] % 9 > 0, limit=0.005)
+
+
 def test_offsets_channel_gains_and_outlier_channels(kernel):
     q, k, v = gaussian(5)
     q[0, 0], k[0, 0] = q[0, 0] + 0.5, k[0, 0] + 30
@@ -187,6 +193,15 @@ def test_half_pv_keeps_what_an_attention_sink_leaves(kernel):
     run(kernel, q, k, v, dtype=F16, half_pv=True, limit=0.05)
 
 
+@pytest.mark.parametrize("kernel", ["attention_mma"], indirect=True)
+def test_sums_keep_their_precision_over_many_tiles(kernel):
+    """This kernel's sums carry a large offset, which must come off every few tiles."""
+    q, k, v = gaussian(1, 1, 4096)
+    v[:, :, 0] = 200  # the other values get codes of 0, 1 and 2
+    operands = q.to(BF16), k.to(BF16), v.to(BF16), None, 0.125
+    assert error(kernel(*operands), attention_ref(*operands)) < 0.008
+
+
 @pytest.mark.skipif(not ON_CPU, reason="it needs the emulator, to run another card's code")
 def test_the_code_of_older_cards(monkeypatch):
     """Turing has its own MMAs and copies, and rounds probabilities as the A100 does."""
@@ -211,7 +226,7 @@ def test_a_card_without_triton_gets_a_cuda_kernel_that_passes_the_self_check(mon
 
 
 def test_the_reference_works_in_chunks_and_meets_the_error_of_its_recipe(monkeypatch):
-    q, k, v = gaussian(1, 100, 4608, 128)
+    q, k, v = (x.to(BF16).float() for x in gaussian(1, 64, 32760, 128))  # bfloat16's grid biases the rounding of v
     expected, whole = exact(q, k, v, None, 128**-0.5), attention_ref(q, k, v, None, 128**-0.5)
     assert error(whole, expected) < 0.016
     assert error(attention_ref(q, k, v, None, 128**-0.5, half_pv=True), expected) < 0.012

@@ -36,7 +36,7 @@ static Thread* self;
 static Transfer transfers[256];
 static Barrier cluster_barrier;
 static u32 threads, cluster, shared_bytes, in_flight;
-static u64 progress;
+static u64 progress, rounds, due;  // a thread will go on by itself in round `due`
 static void *scheduler[5], (*body)();
 static const char* error;
 
@@ -145,6 +145,7 @@ template <class T, class Finish> static void retire(T* queue, u32& count, u32 gr
 }
 
 static void wgmma_wait(u32 pending) {
+    for (const u64 now = rounds; rounds < now + 2;) due = now + 2, yield();  // every other warp has a turn
     retire(self->product, self->products, self->groups[1], pending, [](Product& p) {
         for (int n = 0; n < p.columns / 2; ++n) {
             const int r = n / 2 % 2, row = self->index % 128 / 32 * 16 + lane() / 4 + 8 * r, column = n / 4 * 8 + lane() % 4 * 2 + n % 2;
@@ -225,7 +226,7 @@ static void enter() {
 static void run_cluster(Thread* all, char* stacks, u32 first_block) {
     const u32 count = threads * cluster, warps = count / 32;
     for (u32 i = 0; i < count; ++i) memset(all + i, 0, __builtin_offsetof(Thread, copy)), all[i].index = i % threads, all[i].rank = i / threads;
-    for (u32 left = count; left && !error;) {
+    for (u32 left = count; left && !error; ++rounds) {
         const u64 before = progress;
         for (u32 turn = 0, start = rand(), back = rand() % 2; turn < warps; ++turn) {
             const u32 warp = (start + (back ? warps - turn : turn)) % warps;
@@ -237,7 +238,7 @@ static void run_cluster(Thread* all, char* stacks, u32 first_block) {
         }
         if (error || !left || (progress != before && rand() % 2)) continue;
         if (in_flight) land_a_transfer();
-        else if (progress == before) error = "a deadlock";
+        else if (progress == before && rounds > due) error = "a deadlock";
     }
     if (in_flight && !error) error = "a block ended with a transfer in flight";
 }

@@ -36,6 +36,7 @@ _INSTRUCTIONS = {
     r"fma\.rn\.(b?f16)x2": "auto half = [&](int n) { return to_@(fmaf(from_@($1 >> n), from_@($2 >> n), "
     "from_@($3 >> n))) << n; }; $0 = half(0) | half(16)",
     r"cvt\.pack\.sat\.u8": "$0 = $3 << 16 | saturated($1) << 8 | saturated($2)",
+    r"dp4a\.s32\.s32": "u32 sum = $3, a = $1, b = $2; add_products(sum, &a, &b, 4, s8); $0 = sum",
     r"ex2\.approx\.ftz": "$0 = $1 < -126 ? 0 : __builtin_exp2f($1)",
     r"ld\.shared\.v4": "move_words($0, $1, true)",
     r"st\.shared\.v4": "move_words($1, $0, false)",
