@@ -78,10 +78,10 @@ def _attention_kernel(
     tl.store(out, y.to(out.dtype.element_ty), (top + rows[:, None] < queries) & (channels[None, :] < HEAD_DIM))
 
 
-# By width. None has been timed; they are the largest that Triton 3.8 keeps in registers.
+# By width. None has been timed. They are the largest that Triton 3.8 keeps in registers: the last also with a mask.
 _NVIDIA = {64: (Tile(128, 8, 2),), 128: (Tile(128, 8, 2),), 256: (Tile(32, 8, 1),)}
-_RDNA3 = {64: (Tile(128, 8, 1), Tile(64, 4, 1)), 128: (Tile(32, 4, 1),), 256: (Tile(16, 8, 1),)}
-_RDNA4 = _RDNA3 | {128: (Tile(128, 8, 1), Tile(32, 4, 1))}
+_RDNA3 = {64: (Tile(128, 8, 1), Tile(64, 4, 1)), 128: (Tile(32, 4, 1), Tile(32, 8, 1)), 256: (Tile(16, 8, 1),)}
+_RDNA4 = _RDNA3 | {128: (Tile(128, 8, 1), Tile(64, 8, 1))}
 
 
 def configs(problem: Attention, card: Card) -> tuple[Tile, ...]:

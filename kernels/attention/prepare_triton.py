@@ -191,8 +191,9 @@ def _attention_means_kernel(
     sums = tl.zeros((16, WIDTH), tl.int32)
     for start in range(0, tiles, 16):
         sums += tl.load(v_sums + start * WIDTH, rows + start < tiles, 0) >> 7
-    v_mean += index * WIDTH + channels
-    tl.store(v_mean, tl.load(v_mean) - tl.sum(sums, 0) * tl.load(factors + (index * 7 + 6) * WIDTH + channels))
+    factors += index * 7 * WIDTH + channels
+    mean = tl.load(factors + 4 * WIDTH) - tl.sum(sums, 0) * tl.load(factors + 6 * WIDTH)
+    tl.store(v_mean + index * WIDTH + channels, mean)
 
 
 def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tuple[Quantized, Tensor | None]]:

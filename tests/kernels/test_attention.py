@@ -72,7 +72,7 @@ def test_every_tile_with_ragged_lengths(kernel, head_dim):
     q[..., 0] = 4
     k[..., 0] += 24 * torch.linspace(0, math.pi, k.shape[2], device=DEVICE).sin()
     for config in kernel.configs(q.to(BF16), k, v, None, 1.0):
-        run(kernel, q, k, v, config=config, limit=0.025)
+        run(kernel, q, k, v, config=config)
 
 
 def test_values_beyond_float16_under_flat_attention(kernel):
@@ -172,7 +172,7 @@ def test_grouped_heads_in_views_of_one_projection(kernel, batch, heads, kv_heads
     q, k, v = both.split([heads, kv_heads, kv_heads], 1)
     q[:, -1, :, :8] *= 16  # balancing must see the last head of a group too
     k[..., :8] /= 16
-    run(kernel, q, k, v, limit=0.025)
+    run(kernel, q, k, v)
 
 
 def test_any_strides_and_a_negative_scale(kernel):

@@ -69,9 +69,10 @@ def test_pre_pass(arch, problem):
 
 def launches(card):
     """The pre-pass only for one card, since it has no products and little to spill."""
-    if card.arch != "gfx1100":
-        attention_triton.build_prepare = lambda problem, device: lambda *_: prepared(problem)
-    attention_triton.build(attention_triton.configs(PLAIN, card)[0], PLAIN, CPU)(*ATTENTION.example(PLAIN, CPU))
+    with pytest.MonkeyPatch.context() as patch:
+        if card.arch != "gfx1100":
+            patch.setattr(attention_triton, "build_prepare", lambda problem, device: lambda *_: prepared(problem))
+        attention_triton.build(attention_triton.configs(PLAIN, card)[0], PLAIN, CPU)(*ATTENTION.example(PLAIN, CPU))
 
 
 def prepared(problem):
