@@ -11,6 +11,8 @@ from ..runtime.device import Card
 from ..runtime.memory import allocator
 from ..runtime.table import Launch
 from ..runtime.triton_launch import launcher
+from .layout import Quantized
+from .passes import TwoPasses
 from .prepare_triton import BLOCK, INFINITY, MAGIC, TILE, build_prepare, channel_row, key_order, low_byte, whole_blocks
 from .table import Attention
 
@@ -96,9 +98,9 @@ def build(tile: Tile, problem: Attention, device: torch.device) -> Launch:
     start = launcher(_attention_kernel, HEAD_DIM=head_dim, WIDTH=problem.width, **options)
     new_out = allocator((batch, queries, heads, head_dim), problem.dtype, device)
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        (quantized, v_sums), out = prepare(q, k, v, mask, scale), new_out()
+    def attend(prepared: tuple[Quantized, Tensor]) -> Tensor:
+        (quantized, v_sums), out = prepared, new_out()
         start(device, grid, *quantized, v_sums, out, heads, heads // kv_heads, queries, keys)
         return out.transpose(1, 2)
 
-    return launch
+    return TwoPasses(prepare, attend)

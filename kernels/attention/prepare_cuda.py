@@ -13,6 +13,7 @@ from ..runtime.nvrtc import FLOAT_NAMES
 from ..runtime.params import Params
 from ..runtime.table import Launch
 from .layout import BLOCK, LOG2E, TINY, Quantized, padded, quantized_allocator, statistics_parts
+from .passes import TwoPasses
 from .table import Attention
 
 THREADS = 256
@@ -89,12 +90,11 @@ def build_prepare(problem: Attention, device: torch.device) -> Callable[..., Qua
 def after_prepare(problem: Attention, device: torch.device, start: Callable[..., None]) -> Launch:
     """The operation's launch. `start` takes the addresses of the codes of q, k and v, then FIELDS."""
     batch, heads, _, queries, _, head_dim = sizes = problem[:6]
-    prepare = build_prepare(problem, device)
     new_out = allocator((batch, queries, heads, head_dim), problem.dtype, device)
 
-    def launch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        quantized, out = prepare(q, k, v, mask, scale), new_out()
+    def attend(quantized: Quantized) -> Tensor:
+        out = new_out()
         start(*_addresses(quantized), out.data_ptr(), *sizes)
         return out.transpose(1, 2)
 
-    return launch
+    return TwoPasses(build_prepare(problem, device), attend)

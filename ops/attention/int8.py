@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.attention.passes import TwoPasses
 from ...kernels.attention.table import ATTENTION, Attention
 from ...kernels.runtime.device import card, is_capturing
 from ...kernels.runtime.reasons import Reason
@@ -82,12 +83,10 @@ def _at_its_size(half_pv: bool, call: Call) -> Tensor:
 
 def int8_attention(kernel: Selection, call: Call, release: bool = False) -> Tensor:
     """With `release`, the call lets go of q, k and v once they are rounded, before the result is allocated."""
-    prepare = getattr(kernel.launch, "prepare", None) if release else None
-    out: Tensor
-    if prepare is None:
-        out = kernel.launch(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
-    else:
-        finish = prepare(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
-        call.release()
-        out = finish()
-    return out
+    launch = kernel.launch
+    if not (release and isinstance(launch, TwoPasses)):  # the reference is one function
+        out: Tensor = launch(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+        return out
+    prepared = launch.prepare(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+    call.release()
+    return launch.attend(prepared)

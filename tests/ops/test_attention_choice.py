@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -242,17 +243,16 @@ def test_a_sink_that_forms_later_in_the_run_is_found_and_other_calls_stay():
     assert run.lines()[0] == f"22 of 22 attention calls ran in INT8 on {OURS}, 2 of them with 16-bit P.V."
 
 
-def test_q_k_and_v_are_let_go_before_the_kernel_runs():
-    def prepare(*operands):
-        out = ATTENTION.reference(problem, *operands)
-        return lambda: out if held() is None else None
+def test_q_k_and_v_are_let_go_before_the_result_is_made(tc_device):
+    def attend(prepared):
+        assert [tensor() for tensor in held] == [None] * 3
+        return kernel.launch.attend(prepared)
 
-    def launch(*_):
-        raise AssertionError
-
-    one, launch.prepare = call(), prepare
-    problem, held = one.problem, weakref.ref(one.k)
-    assert int8.int8_attention(Selection("two launches", launch, ()), one, release=True) is not None
+    one = call(queries=24, keys=70, device=tc_device)
+    kernel, held = select(ATTENTION, one.problem, tc_device), [weakref.ref(x) for x in (one.q, one.k, one.v)]
+    expected = int8.int8_attention(kernel, one)
+    watched = Selection(kernel.name, replace(kernel.launch, attend=attend), ())
+    assert torch.equal(int8.int8_attention(watched, one, release=True), expected)
 
 
 @pytest.mark.parametrize(
