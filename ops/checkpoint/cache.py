@@ -35,12 +35,17 @@ _LOSSES = "losses"
 _PROBES, _PROBE_BYTES = 64, 4096
 _HEADER_BYTES = 4096  # for one layer, at most
 _ROOT = Path(__file__).parents[2]
-_QUANTIZER = ("ops/calibration/*", "ops/checkpoint/*", "ops/convert/*", "ops/schemes/*", "ops/sparsity.py")
+# The code that finds a layer's weight, rounds it and packs it.
+_QUANTIZER = (
+    *("ops/calibration/*", "ops/checkpoint/*", "ops/convert/*", "ops/schemes/*", "ops/sparsity.py", "ops/weights.py"),
+    *("kernels/blockscale/*", "kernels/include/*", "kernels/quantize/*", "kernels/sparse/*", "kernels/weight_only/*"),
+    "nodes/host/files/*",
+)
 
 
 def _code_digest() -> str:
-    paths = (path for pattern in (*_QUANTIZER, "kernels/quantize/*") for path in sorted(_ROOT.glob(pattern)))
-    sources = (path.read_bytes() for path in paths if path.suffix in (".py", ".cu"))
+    paths = (path for pattern in _QUANTIZER for path in sorted(_ROOT.glob(pattern)))
+    sources = (path.read_bytes() for path in paths if path.suffix in (".py", ".cu", ".cuh"))
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 

@@ -17,7 +17,7 @@ from comfyui_w8a8.nodes.calibrate import W8A8Calibrate
 from comfyui_w8a8.ops.checkpoint import cache, cache_folder
 from comfyui_w8a8.ops.checkpoint.container import CheckpointError
 from comfyui_w8a8.ops.convert import pipeline
-from support import files, layouts, models, processes
+from support import bootstrap, files, layouts, models, processes
 from support.patching import flux, layers, replaced, sample, with_lora
 from support.sampler_nodes import sampler_settings
 
@@ -198,6 +198,21 @@ def test_an_outdated_entry_is_replaced(change, folder, source, state, root, monk
     assert source.stat().st_size == status.st_size and "replaced an outdated entry" in second[2]
     assert second[:2] == uncached(folder, source) and len(kept(root)) == 1
     assert (second[0] != first[0]) == (change in ("finetune", "one weight"))
+
+
+def test_an_update_to_any_code_that_decides_the_codes_is_noticed(tmp_path, monkeypatch):
+    bootstrap.copy_pack(pack := tmp_path / "pack")
+    monkeypatch.setattr(cache, "_ROOT", pack)
+    digests = [cache._code_digest()]
+    assert digests == [cache._CODE]
+    for name in (
+        *("ops/schemes/int8.py", "ops/weights.py", "kernels/quantize/quantize_cuda.cu", "kernels/include/ptx.cuh"),
+        *("kernels/weight_only/packing.py", "kernels/blockscale/ref.py", "kernels/sparse/compressed.py"),
+        "nodes/host/files/renaming.py",
+    ):
+        (pack / name).write_bytes((pack / name).read_bytes() + b"\n")
+        digests.append(cache._code_digest())
+        assert digests[-1] != digests[-2], name
 
 
 def test_the_least_recently_used_entry_makes_way_and_other_files_stay(folder, state, root, monkeypatch):
