@@ -42,7 +42,10 @@ def _as_rival(function: _Function, upcast: bool) -> Rival:
             extras["enable_gqa"] = True
         if upcast:
             extras["attn_precision"] = torch.float32
-        return function(call.q, call.k, call.v, call.q.shape[1], mask=call.mask, **extras)
+        heads = call.q.shape[1]
+        out = function(call.q, call.k, call.v, heads, mask=call.mask, **extras)
+        # Where it splits a large batch, ComfyUI's function joins the heads whatever it is told.
+        return out if out.dim() == 4 else out.unflatten(2, (heads, -1)).transpose(1, 2)
 
     return Rival(_title(function), attend)
 
@@ -54,7 +57,7 @@ def _route(tracker: Tracker | None, function: Any, call: Call, low_precision: bo
         return _as_rival(host.optimized_attention if low_precision else _exact_function(None), upcast).attend(call)
     default, (block, turn) = _as_rival(_exact_function(function), upcast), now.place()
     if upcast:
-        now.run.count_exact("the model asks for float32 attention", default.name)
+        now.run.count_exact("the model asks for float32 attention", default.name, block)
         return default.attend(call)
     reason = "the model asks for full precision" if not low_precision else now.reason
     return now.run.attend(call, default, block, turn, reason)
@@ -136,7 +139,7 @@ class _Attend:
         if call is None:
             function = _exact_function(self.function)
             if not torch.compiler.is_compiling() and (now := current_pass(self.tracker)) is not None:
-                now.run.count_exact(reason, _title(function))
+                now.run.count_exact(reason, _title(function), now.calling_block())
             layout = {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return function(*operands, heads, mask=mask, attn_precision=attn_precision, **layout, **kwargs)
         operands.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections import Counter
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -37,23 +38,24 @@ class _Sampling:
 
 
 class Pass:
-    """One evaluation of the model."""
+    """One evaluation of the model, for one prompt or a batch of several."""
 
-    def __init__(self, sampling: _Sampling, names: dict[int, str]) -> None:
+    def __init__(self, sampling: _Sampling, names: dict[int, str], prompts: Hashable = ()) -> None:
         self.run, self.names, self.order = sampling.run, names, sampling.order or []
         self.reason = "the step is one of exact_steps" if sampling.early else ""
         self.blocks: list[str] = []
+        self._prompts = prompts
         self._turns: Counter[str] = Counter()
 
-    def place(self) -> tuple[str, int]:
-        """The block that is calling, and how often it has called before in this pass."""
+    def place(self) -> tuple[str, Hashable]:
+        """The block that is calling, and its turn: the prompts, and how often it has called before in this pass."""
         index = len(self.blocks)
-        block = self._calling_block() or (self.order[index] if index < len(self.order) else f"call {index + 1}")
+        block = self.calling_block() or (self.order[index] if index < len(self.order) else f"call {index + 1}")
         self.blocks.append(block)
         self._turns[block] += 1
-        return block, self._turns[block] - 1
+        return block, (self._prompts, self._turns[block] - 1)
 
-    def _calling_block(self) -> str | None:
+    def calling_block(self) -> str | None:
         # From the stack. Only some models set `block_index`, and hooks would make torch.compile start again each run.
         frame = inspect.currentframe()
         while frame is not None:
@@ -95,7 +97,8 @@ class Tracker:
             sampling.early = step is not None and step < self.settings.exact_steps
         if id(model) not in sampling.names:
             sampling.names[id(model)] = block_names(model.diffusion_model)
-        outer, now = getattr(_thread, "now", None), Pass(sampling, sampling.names[id(model)])
+        outer = getattr(_thread, "now", None)
+        now = Pass(sampling, sampling.names[id(model)], frozenset(options.get("uuids", ())))
         context: AbstractContextManager[None] = nullcontext()
         if is_compiled(model, options):
             if first := sampling.order is None:

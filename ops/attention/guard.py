@@ -22,7 +22,7 @@ from .int8 import int8_attention, int8_kernel
 
 _ROWS = 64
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly, and in step with no picture's width
-_CHECKED_CALLS = (0, 9)  # the second is odd, so it meets the negative prompt where the two take turns
+_CHECKED_CALLS = (0, 9)
 
 
 class Level(Enum):
@@ -37,9 +37,10 @@ def sampled_error(call: Call, out: Tensor) -> float:
     spread = sorted({int(index * _GOLDEN % 1 * queries) for index in range(_ROWS)})
     rows, group = torch.tensor(spread, device=out.device), heads // kv_heads
     step = max(CHUNK_ELEMENTS // (keys * max(width, group * len(rows))), 1)
-    mask = call.key_mask()
-    if mask is not None:
-        mask = (mask if mask.is_floating_point() else mask.float().log()).expand(batch, keys)
+    mask = call.mask
+    if mask is not None:  # not the kernels' `key_mask`, which differs where every key has the lowest float
+        mask = mask[:, 0, 0]
+        mask = (mask.float() if mask.is_floating_point() else mask.float().log()).expand(batch, keys)
     with unrecorded(), torch.autocast(out.device.type, enabled=False):
         q, got = (x[:, :, rows].float().reshape(batch, kv_heads, -1, width) for x in (call.q, out))
         exact = torch.empty_like(q)
@@ -53,7 +54,7 @@ def sampled_error(call: Call, out: Tensor) -> float:
 
 @dataclass
 class Site:
-    """One place in a model that calls attention, during one run. Nothing outlasts the run, so a seed repeats."""
+    """One place in a model that calls attention, for one prompt of one run. None outlasts it, so a seed repeats."""
 
     limit: float  # 0 for no guard
     level: Level = Level.INT8

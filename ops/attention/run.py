@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,14 +74,20 @@ class Run:
     def calls(self) -> int:
         return self._rounded.total() + self._exact.total()
 
-    def count_exact(self, reason: str, kernel: str) -> None:
-        self._exact[reason if self.settings.precision == "int8" else "", kernel] += 1
-
-    def attend(self, call: Call, default: Rival, block: str, turn: int, reason: str = "") -> Tensor:
-        """`turn` tells a block's calls apart. With a `reason`, the call is exact for that reason."""
+    def _is_chosen(self, block: str) -> bool:
+        """Whether it is one of `exact_blocks`. Asking also notes that it has called."""
         if block not in self._entries:
             self._entries[block] = [entry for entry in self.settings.exact_blocks if names_block(entry, block)]
-        if self._entries[block]:
+        return bool(self._entries[block])
+
+    def count_exact(self, reason: str, kernel: str, block: str | None) -> None:
+        if block is not None:
+            self._is_chosen(block)
+        self._exact[reason if self.settings.precision == "int8" else "", kernel] += 1
+
+    def attend(self, call: Call, default: Rival, block: str, turn: Hashable, reason: str = "") -> Tensor:
+        """`turn` tells a block's calls apart. With a `reason`, the call is exact for that reason."""
+        if self._is_chosen(block):
             reason = "the block is in exact_blocks"
         if self.settings.precision == "int8" and not reason:
             kernel = int8_kernel(call, default)
@@ -94,7 +101,7 @@ class Run:
                     return answer[0]
                 reason = "the guard found INT8 too far off"
         out, name = exact_attention(call, default)
-        self.count_exact(reason, name)
+        self.count_exact(reason, name, block)
         return out
 
     def errors(self) -> dict[str, tuple[float, Level]]:

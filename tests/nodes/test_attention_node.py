@@ -5,6 +5,8 @@ import weakref
 
 import comfy.ldm.flux.math
 import comfy.ldm.modules.attention as host
+import comfy.model_patcher
+import comfy.sample
 import pytest
 import torch
 from attention_quality import synthetic
@@ -151,6 +153,34 @@ def test_the_guard_moves_the_block_with_a_sink_and_the_seed_repeats(model):
     assert relative_error(first, expected) < 0.01
 
 
+@pytest.mark.parametrize("prompt", [0, 1])
+def test_the_guard_checks_each_prompt_where_they_take_turns(model, prompt, monkeypatch):
+    def in_one_prompt(_):
+        def override(function, q, k, v, *args, **kwargs):
+            kind = "sink" if kwargs["transformer_options"]["cond_or_uncond"] == [prompt] else "gaussian"
+            operands = (x.to(q) for x in synthetic(kind, q.shape[1], q.shape[2], 512, q.shape[3]))
+            return function(*operands, *args, **kwargs)
+
+        return override
+
+    monkeypatch.setattr(comfy.model_patcher.ModelPatcher, "get_free_memory", lambda *_: 1)  # no room for both
+    ours = attend(overridden(model, in_one_prompt))
+    sample(ours, cfg=2.0)
+    assert "12 of 12" in account(ours) and "6 of them with 16-bit P.V" in account(ours)
+
+
+def test_a_prompt_that_is_all_padding_gives_what_it_does_without_the_node():
+    """The mask's lowest float swallows every logit. INT8 would weigh the keys as if there were no mask."""
+    model, empty = models.load("ltx", torch.float32), models.latent("ltx")["samples"]
+    (prompt,), noise = models.conditioning("ltx"), comfy.sample.prepare_noise(empty, 0)
+    prompt[1]["attention_mask"] = 0 * prompt[1]["attention_mask"]
+    ours = attend(model)
+    results = [
+        comfy.sample.sample(m, noise, 1, 1.0, "euler", "simple", [prompt], [prompt], empty) for m in (ours, model)
+    ]
+    assert relative_error(*results) < 0.01 and "2 of 4" in account(ours) and "the guard found" in account(ours)
+
+
 def test_the_guard_waits_for_the_device_at_two_steps_only(model):
     checks = []
     with replaced(guard, "sampled_error", lambda check: lambda *args: checks.append(1) or check(*args)):
@@ -242,6 +272,27 @@ def test_calls_as_models_make_them(model, name):
     assert (reason or "1 of 1") in account(ours)
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_batch_that_comfyui_splits(model, apart, monkeypatch):
+    """As in temporal attention on NVIDIA cards, where the batch counts pixels."""
+    q, ours = tokens(24).unflatten(2, (4, 64)).transpose(1, 2), attend(model, "exact")
+    layout = {"skip_reshape": True, "skip_output_reshape": apart}
+    expected = host.attention_pytorch(q, q, q, 4, **layout)
+    monkeypatch.setattr(host, "SDP_BATCH_LIMIT", 1)
+    out = inside_a_run(ours, lambda given: host.attention_pytorch(q, q, q, 4, **layout, transformer_options=given))
+    torch.testing.assert_close(out, expected)
+
+
+@pytest.mark.parametrize("keywords", [{"attn_precision": torch.float32}, {"window": 3}])
+def test_a_chosen_block_that_is_exact_for_another_reason_is_not_called_idle(model, keywords):
+    def asking(_):
+        return lambda function, *args, **kwargs: function(*args, **kwargs, **keywords)
+
+    ours = attend(overridden(model, asking), exact_blocks="single_blocks.1, single_blocks.7")
+    sample(ours, steps=1)
+    assert "0 of 3" in account(ours) and "from these exact_blocks: single_blocks.7." in account(ours)
+
+
 def test_gradients_pass_through(model):
     with torch.inference_mode(False), torch.enable_grad():
         q, options = tokens(24).requires_grad_(), attend(model).model_options["transformer_options"]
@@ -305,8 +356,8 @@ def test_a_graph_that_the_stock_compile_node_made_earlier_is_not_reused_without_
 def test_the_stock_compile_node():
     torch.compiler.reset()
     ours = attend(patch(flux()))
-    assert relative_error(sample(TorchCompileModel.execute(ours, "inductor").result[0]), sample(ours)) < 0.03
-    assert "6 of 6" in account(ours)
+    expected, fast = sample(ours), TorchCompileModel.execute(ours, "inductor").result[0]
+    assert relative_error(sample(fast), expected) < 0.03 and "6 of 6" in account(fast)
 
 
 def test_compare_shows_attention_beside_the_layers(model):
