@@ -15,9 +15,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+# The speed-up over bf16 that a step must have on an H100, and the one aimed at. Those of FLUX_512 and of the U-Nets
+# are bound by Python, and need CUDA graphs.
+TARGETS = {
+    "FLUX": (1.75, 1.85),
+    "FLUX_PATCHED": (1.6, 1.7),
+    "MOSS": (1.6, 1.75),
+    "QWEN": (1.6, 1.8),
+    "QWEN_REFERENCE": (1.5, 1.65),
+    "LTX": (1.55, 1.7),
+    "ANIMA": (1.45, 1.6),
+    "FLUX_512": (2.2, 2.6),
+    "SDXL": (2.3, 3.0),
+    "SDXL_IP_ADAPTER": (1.3, 2.0),
+    "SD15": (1.8, 3.0),
+}
 # W8A8_DISABLE: the models, and the variants of each
 CASES = {
-    "": ("FLUX,KLEIN,Z_IMAGE,SDXL", "bf16,w8a8,stock_int8"),
+    "": (",".join([*TARGETS, "KLEIN", "Z_IMAGE"]), "bf16,w8a8,stock_int8"),
     "triton": ("KLEIN,Z_IMAGE", "bf16,w8a8"),
     "hopper,triton": ("KLEIN,Z_IMAGE", "bf16,w8a8"),
 }
@@ -50,7 +65,9 @@ def measure(name: str, variants: Sequence[str]) -> list[dict[str, Any]]:
             timing.sample(model, contenders.architecture, 1)
             sampled = timing.sample(model, contenders.architecture, 9)
             baseline = baseline or sampled
-            case = {"model": name.lower(), "disabled": os.environ.get("W8A8_DISABLE", "")}
+            case: dict[str, Any] = {"model": name.lower(), "disabled": os.environ.get("W8A8_DISABLE", "")}
+            if variant == "w8a8" and name in TARGETS:
+                case |= dict(zip(("must", "aim"), TARGETS[name], strict=True))
             rows.append(case | timing.row(variant, model, sampled, baseline))
         timing.release()
     return rows

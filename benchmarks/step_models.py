@@ -6,6 +6,8 @@ import importlib
 import json
 import math
 import random
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
@@ -14,6 +16,7 @@ import comfy.memory_management
 import comfy.model_management
 import comfy.ops
 import comfy.sd
+import step_workflows
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy.quant_ops import TensorWiseINT8Layout
@@ -21,6 +24,7 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch import Tensor
 
 from comfyui_w8a8.nodes.attention import W8A8Attention
+from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
 
@@ -38,6 +42,9 @@ class Architecture:
     cfg: float = 1.0  # above 1, a step is a batch of two
     shallow: dict[str, Any] = field(default_factory=dict)  # the least depth that has every kind of layer
     seed: int = 0  # of the weights
+    conditioning: dict[str, Any] = field(default_factory=dict)  # entries beside the text
+    workflow: Callable[[Any], Any] = lambda model: model  # the nodes between the model and the sampler
+    building: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered while its network is made
 
     def cut(self) -> Architecture:
         return replace(self, config=self.config | self.shallow)
@@ -74,6 +81,34 @@ SDXL = Architecture(
          use_linear_in_transformer=True, context_dim=2048, num_head_channels=64, num_classes="sequential",
          adm_in_channels=2816),
     (1, 4, 128, 128), (77, 2048), pooled=1280, cfg=1.01)  # a usual scale would multiply the error too
+SD15 = Architecture(  # 512x512
+    SDXL.network,
+    SDXL.config | dict(channel_mult=[1, 2, 4, 4], num_res_blocks=[2, 2, 2, 2], transformer_depth_middle=1,
+                       transformer_depth=[1, 1, 1, 1, 1, 1, 0, 0], transformer_depth_output=[1] * 9 + [0] * 3,
+                       use_linear_in_transformer=False, context_dim=768, num_head_channels=-1, num_heads=8,
+                       num_classes=None, adm_in_channels=None),
+    (1, 4, 64, 64), (77, 768), cfg=1.01)
+QWEN = Architecture(  # 20 of Qwen-Image's 60 blocks
+    "qwen_image.model.QwenImageTransformer2DModel", dict(num_layers=20),
+    (1, 16, 1, 128, 128), (128, 3584), shallow=dict(num_layers=2))
+LTX = Architecture(  # 24 blocks of the 13B model's 48; 4,992 tokens
+    "lightricks.model.LTXVModel", dict(num_layers=24, attention_head_dim=128, cross_attention_dim=4096),
+    (1, 128, 13, 16, 24), (128, 4096), shallow=dict(num_layers=2),
+    conditioning=dict(attention_mask=torch.ones(1, 128, dtype=torch.int64)))
+ANIMA = Architecture(
+    "anima.model.Anima",
+    dict(max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16, patch_spatial=2,
+         patch_temporal=1, model_channels=2048, num_blocks=28, num_heads=16, pos_emb_cls="rope3d",
+         use_adaln_lora=True),
+    (1, 16, 1, 128, 128), (512, 1024), cfg=1.01)
+# 21 blocks that do what MOSS-Image's do, at its widths, in a Flux.2 with one double block to take the inputs.
+MOSS = replace(KLEIN, config=KLEIN.config | dict(depth=1, depth_single_blocks=21), building=step_workflows.moss_blocks)
+FLUX_512 = replace(FLUX, latent=(1, 16, 64, 64))
+FLUX_PATCHED = replace(FLUX, workflow=step_workflows.idle_attention_patch)
+SDXL_IP_ADAPTER = replace(SDXL, workflow=step_workflows.ip_adapter_patches)
+QWEN_REFERENCE = replace(QWEN, conditioning=dict(
+    reference_latents=[torch.randn(QWEN.latent, generator=torch.Generator().manual_seed(0))],
+    reference_latents_method="index_timestep_zero"))
 # fmt: on
 
 
@@ -105,24 +140,25 @@ def _windows(
 def _state_dict(architecture: Architecture, device: torch.device) -> dict[str, Tensor]:
     module, _, name = architecture.network.rpartition(".")
     cls = getattr(importlib.import_module(f"comfy.ldm.{module}"), name)
-    with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # or its layers would have no weights
+    # With dynamic VRAM on, its layers would have no weights.
+    with mock.patch.object(comfy.memory_management, "aimdo_enabled", False), architecture.building():
         network = cls(**architecture.config, dtype=DTYPE, device="meta", operations=comfy.ops.manual_cast)
     return _windows({key: value.shape for key, value in network.state_dict().items()}, device, seed=architecture.seed)
 
 
-def _load(weights: dict[str, Tensor], home: torch.device, **options: Any) -> Any:
-    with home:
+def _load(architecture: Architecture, weights: dict[str, Tensor], home: torch.device, **options: Any) -> Any:
+    with home, architecture.building():
         return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": DTYPE, "offload_device": home} | options)
 
 
 def load_float(architecture: Architecture, home: torch.device) -> Any:
     """`home` is where the weights rest: the GPU, as under --highvram, or the CPU."""
-    return _load(_state_dict(architecture, home), home)
+    return _load(architecture, _state_dict(architecture, home), home)
 
 
 def load_stock_fp8(architecture: Architecture, home: torch.device) -> Any:
     """What the stock loader's `fp8_e4m3fn_fast` gives."""
-    return _load(_state_dict(architecture, home), home, dtype=torch.float8_e4m3fn, fp8_optimizations=True)
+    return _load(architecture, _state_dict(architecture, home), home, dtype=torch.float8_e4m3fn, fp8_optimizations=True)
 
 
 def load_stock_int8(architecture: Architecture, home: torch.device, layers: dict[str, int]) -> Any:
@@ -134,12 +170,20 @@ def load_stock_int8(architecture: Architecture, home: torch.device, layers: dict
         marker = json.dumps({"format": "int8_tensorwise"} | rotation).encode()
         weights[f"{name}.weight"], weights[f"{name}.weight_scale"] = codes.to(home), params.scale.to(home)
         weights[f"{name}.comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
-    return _load({key: w if key.endswith("comfy_quant") else w.to(home) for key, w in weights.items()}, home)
+    return _load(
+        architecture, {key: w if key.endswith("comfy_quant") else w.to(home) for key, w in weights.items()}, home
+    )
 
 
 def patched(model: Any, **options: Any) -> Any:
     """Through the real node."""
     return W8A8Patch.execute(model, **options).result[0]
+
+
+def without_families(model: Any) -> Any:
+    """Every block gets the general fusion. This tells which of the families' files are still worth having."""
+    with mock.patch.object(fused, "use_families", False):
+        return patched(model)
 
 
 def with_attention(model: Any, precision: str) -> Any:

@@ -48,7 +48,8 @@ def sample(
 
     def text() -> list[Any]:
         pooled = {"pooled_output": torch.randn(1, architecture.pooled, generator=generator)}
-        return [[torch.randn(1, *architecture.context, generator=generator), pooled if architecture.pooled else {}]]
+        entries = (pooled if architecture.pooled else {}) | architecture.conditioning
+        return [[torch.randn(1, *architecture.context, generator=generator), entries]]
 
     noise, positive, negative = torch.randn(architecture.latent, generator=generator), text(), text()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]

@@ -11,8 +11,8 @@ import step_timing as timing
 import torch
 from step_models import Architecture
 
-# A name is one of these, "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>", "+compile", "+cudnn",
-# and "+attention" or "+exact" for W8A8Attention.
+# A name is one of these, "w8a8_general", "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>",
+# "+compile", "+cudnn", and "+attention" or "+exact" for W8A8Attention.
 NODE_OPTIONS: dict[str, dict[str, Any]] = {
     "w8a8": {},
     "w8a8_unfused": {"fuse_blocks": False},
@@ -49,6 +49,8 @@ class Contenders:
             return models.load_stock_fp8(self.architecture, self.home)
         if name == "stock_int8":
             return models.load_stock_int8(self.architecture, self.home, self._layers)
+        if name == "w8a8_general":
+            return models.without_families(self.float)
         start = timing.now()
         model = models.patched(self.float, **NODE_OPTIONS[name])
         self.convert_s[name] = timing.now() - start
@@ -58,7 +60,7 @@ class Contenders:
 
     def get(self, variant: str) -> Any:
         base, *extras = variant.split("+")
-        model = self.base(base)
+        model = self.architecture.workflow(self.base(base))
         for extra in extras:
             if extra == "compile":
                 model = models.compiled(model)

@@ -51,7 +51,19 @@ class Feed:
     once, so layers that share a Feed share its quantization; `x` must not change while the Feed is in use.
     """
 
-    __slots__ = ("_computed", "_forms", "device", "dtype", "features", "kind", "lead", "prologue", "tokens", "x")
+    __slots__ = (
+        "__weakref__",
+        "_computed",
+        "_forms",
+        "device",
+        "dtype",
+        "features",
+        "kind",
+        "lead",
+        "prologue",
+        "tokens",
+        "x",
+    )
 
     def __init__(
         self,
@@ -137,7 +149,7 @@ class Sink:
     strided views, and may be the same tensor. The result has y's dtype, or `out`'s.
     """
 
-    __slots__ = ("gate", "kind", "out", "residual")
+    __slots__ = ("__weakref__", "gate", "kind", "out", "residual")
 
     def __init__(self, gate: Tensor | None = None, residual: Tensor | None = None, out: Tensor | None = None) -> None:
         self.gate = gate

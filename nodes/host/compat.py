@@ -23,7 +23,7 @@ RUNTIME_STATE = re.compile(
     r"_v|_v_(signature|weight|bias|block|block_faulted)|_pins|_pin_state|_prefetch|_comfy_graph|seed_key"
     r"|(weight|bias)(_lowvram)?_function|comfy_patched_weights|prev_comfy_cast_weights|_compiled_call_impl"
     r"|model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter"
-    r"|current_weight_patches_uuid|dynamic_(vbars|pins|patchers)|w8a8_(patches|pairs|revision)"
+    r"|current_weight_patches_uuid|dynamic_(vbars|pins|patchers)|w8a8_(patches|revision)"
 )
 """The attributes that ComfyUI and this pack hang on a module while it is in use. They are no part of the model."""
 GROUP_STATE = frozenset({"_v", "_v_weight"})

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ...ops.feed import Feed, Sink
 from .layer import QLinear
+from .recording import recording
 
 _FUSED = frozenset({None, "gelu_tanh", "swiglu", "situ"})
 _ARGUMENTS = ("act_weight", "act_eps", "residual", "residual_scale")  # ComfyUI's, after `input_act`
@@ -31,11 +32,17 @@ def _routed(host: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(host)
     def linear_input_act(linear: Any, x: Tensor, input_act: str | None, *args: Any, **kwargs: Any) -> Tensor:
         given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs) if args or kwargs else kwargs
+        session = None if torch.compiler.is_compiling() else recording.session
         if len(args) > len(_ARGUMENTS) or not _can_fuse(linear, x, input_act, given):
+            if session is not None:
+                return session.call_host(host, (linear, x, input_act, *args), kwargs)  # type: ignore[no-any-return]
             return host(linear, x, input_act, *args, **kwargs)
         residual, gate = given.get("residual"), given.get("residual_scale")
-        sink = Sink(gate, residual) if residual is not None and _fits_sink(linear, x, residual, gate) else None
-        if input_act == "rms_norm":
+        fits = session is None and residual is not None and _fits_sink(linear, x, residual, gate)
+        sink = Sink(gate, residual) if fits else None
+        if input_act == "rms_norm" and session is not None:  # which fuses the plain operations itself
+            y = linear(torch.nn.functional.rms_norm(x, x.shape[-1:], given.get("act_weight"), given["act_eps"]))
+        elif input_act == "rms_norm":
             y = linear.run(Feed(x, None, "rms", given["act_eps"], given.get("act_weight")), sink)
         else:
             y = linear(x, input_act) if sink is None else linear.run(Feed(x, input_act), sink)

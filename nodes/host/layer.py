@@ -12,7 +12,6 @@ import comfy.utils
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ...ops.feed import Feed, Sink
 from ...ops.runner import Runner
@@ -48,8 +47,6 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     comfy_cast_weights = True
     comfy_force_forward = True  # asks ComfyUI's fused helpers to call the layer rather than take its weight
-    feed_source: Callable[[Tensor], Feed] | None = None
-    """Set by a fused block, so that layers given the same tensor quantize it once."""
 
     quant: QuantWeight
     """`weight` as plain tensors. It follows the Parameter wherever ComfyUI moves it."""
@@ -121,8 +118,6 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def forward(self, x: Tensor, input_act: str | None = None) -> Tensor:
         """x [..., K] -> [..., N]. With `input_act` the layer's input is that activation of x, which may be 2K wide."""
-        if self.feed_source is not None and input_act is None and not is_compiling():
-            return self.run(self.feed_source(x))
         if is_resident(self, x):
             return self.runner(x, self.quant, self._parameters["bias"], input_act, self.tag.side)
         return self._forward_fetched(x, input_act)

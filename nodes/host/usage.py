@@ -1,4 +1,4 @@
-"""What really ran: the time of a step, and quantized layers that ComfyUI or another node went around."""
+"""What really ran: the time of a step, the fused blocks, and the quantized layers that something went around."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ KEY = "w8a8"
 
 def watch(patcher: Any) -> Callable[[Run], list[str]]:
     """The lines that the converting node shows after a run."""
-    return lambda run: _timing(run.step_seconds)
+    from .fused import account, journal  # which only a conversion should import
+
+    journal.start_run()
+    return lambda run: [*_timing(run.step_seconds), *account.lines(patcher.model)]
 
 
 def _timing(seconds: list[float]) -> list[str]:

@@ -52,6 +52,12 @@ def test_head_is_not_activated(kernel, half, act):
     check(kernel, half(4, 2048)[:, 512:], Prologue(act=act, head=half(4, 512, seed=1)[:, :256]), 256)
 
 
+@every_kernel
+def test_an_activation_times_a_row_for_each_token(kernel, half):
+    """A gated MLP whose halves come from two layers."""
+    check(kernel, 3 * half(4, 512), Prologue(act="silu", scale=half(4, 512, seed=1)), 256)
+
+
 @pytest.mark.parametrize("k", [320, 17408])
 @pytest.mark.parametrize("norm", ["layer", "rms", None])
 @every_kernel

@@ -1,6 +1,7 @@
 """Each family's fused block gives what the stock one does, alone and in a sampled model."""
 
 import dataclasses
+import re
 
 import pytest
 import torch
@@ -111,7 +112,7 @@ def test_float16_overflow_saturates_as_in_the_stock_block():
         ("wan", "Wan blocks (2)"),
         ("sdxl", "U-Net transformers (10)"),
         ("minimax", "MiniMax blocks (2)"),
-        ("ltx", "shared input once (4)"),
+        ("ltx", "BasicTransformerBlock (2)"),
     ],
 )
 def test_sampling_is_fused_reported_and_no_worse(family, title, caplog):
@@ -119,10 +120,10 @@ def test_sampling_is_fused_reported_and_no_worse(family, title, caplog):
     model, report = patching.patch_report(source)
     assert "you accessed" not in caplog.text  # a model config complains of any attribute that it lacks
     unfused, plain_report = patching.patch_report(source, fuse_blocks=False)
-    assert title in report and "Not fused" not in report and "Fused" not in plain_report
-    fused.block._note_once.cache_clear()
+    assert title in report and "Only the general" not in report and "Fused" not in plain_report
     with caplog.at_level("INFO", "comfyui_w8a8"):
         expected, ours, theirs = (models.sample(m, family, steps=1, cfg=2.0) for m in (source, model, unfused))
-    assert "unfused" not in caplog.text
+    assert re.search(r"(\d+) of \1 blocks ran fused", caplog.text)
+    assert ("from their own code" in caplog.text) == (family == "ltx")
     assert models.relative_error(ours, expected) < 1.15 * models.relative_error(theirs, expected)
     assert all(fused.stock_class(module) is type(module) for module in source.model.modules())

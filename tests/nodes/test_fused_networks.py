@@ -41,7 +41,7 @@ NETWORKS = {  # the class, its arguments, the latent, the forward's extra argume
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_stays_fused_and_matches(name, caplog):
+def test_stays_fused_and_matches(name):
     cls, config, latent, extras, title = NETWORKS[name]
     network = cls(**config, dtype=torch.float32, **blocks.OPS)
     outside = [
@@ -50,9 +50,7 @@ def test_stays_fused_and_matches(name, caplog):
     blocks.quantized(network, keep=outside)
     assert title in fused.apply(network)[0]
     arguments = tuple(x.to(blocks.DEVICE) for x in (noise(*latent), torch.tensor([0.3, 0.8]), noise(2, 8, 128, seed=1)))
-    fused.block._note_once.cache_clear()
-    with caplog.at_level("INFO", "comfyui_w8a8"):
-        result, absorbed = blocks.call(network, arguments, transformer_options={}, **extras())
-    assert absorbed and "unfused" not in caplog.text
+    result, absorbed = blocks.call(network, arguments, transformer_options={}, **extras())
+    assert absorbed
     expected = blocks.call_stock(network, arguments, transformer_options={}, **extras())
     assert models.relative_error(result, expected) < (2e-3 if result.is_cuda else 1e-5)

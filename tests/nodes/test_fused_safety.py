@@ -1,4 +1,4 @@
-"""A fused block honours what the stock one honours, or steps aside; a changed host costs speed only."""
+"""A family's forward honours what the stock one honours, or steps aside; a changed host costs speed only."""
 
 import copy
 import functools
@@ -29,10 +29,12 @@ def fused_block(name):
 
 
 def assert_steps_aside(block, arguments, plain, **keywords):
-    result, absorbed = blocks.call(block, arguments, **keywords)
-    assert not absorbed
-    assert models.relative_error(result, plain) > 0.01
-    assert models.relative_error(result, blocks.call_stock(block, arguments, **keywords)) < 2e-3
+    expected = blocks.call_stock(block, arguments, **keywords)
+    assert models.relative_error(expected, plain) > 0.01
+    for _ in range(3):  # the general fusion takes over: it tests itself, records, and then runs its tape
+        result, absorbed = blocks.call(block, arguments, **keywords)
+        assert not absorbed
+        assert models.relative_error(result, expected) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def edited_host(tmp_path, monkeypatch):
 )
 def test_a_changed_host_is_caught_and_reported(edited_host, old, new, fault):
     lines = fused.apply(edited_host(old, new))
-    assert lines[1].startswith("Not fused: 1 Flux single blocks") and fault in lines[1]
+    assert lines[1].startswith("Only the general fusion: 1 Flux single blocks") and fault in lines[1]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +216,7 @@ def test_a_fault_in_one_dtype_is_caught_on_first_use(edited_host, caplog):
     assert len(fused.apply(block)) == 1
     arguments = blocks.examples(block, torch.bfloat16)[0]
     assert not blocks.call(block, arguments)[1]
-    assert "run unfused in torch.bfloat16" in caplog.text
+    assert "get only the general fusion in torch.bfloat16" in caplog.text
 
 
 def test_the_test_leaves_the_random_state_alone():

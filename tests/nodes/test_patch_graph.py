@@ -192,7 +192,9 @@ def test_patches_from_other_nodes_work_before_and_after(change):
     for candidate in (patch(earlier), changed(patch(model))):
         with kernel_calls() as calls:
             assert models.relative_error(sample(candidate), reference) < 0.02
-        assert calls["diffusion_model.double_blocks.0.img_mlp.0"] == 2
+        assert (
+            calls["diffusion_model.double_blocks.0.img_mlp.0"] >= 2
+        )  # the first fused call runs some layers again, to compare
 
 
 def close_over_a_layer(model):

@@ -1,5 +1,6 @@
 """Single blocks of ComfyUI's models with quantized layers, and ways to run them fused and unfused."""
 
+import contextlib
 import copy
 import functools
 
@@ -69,8 +70,9 @@ def examples(block, dtype=torch.float32):
 
 @torch.inference_mode()
 def call(block, arguments, **keywords):
-    """The block's results as one flat tensor, and how many of its layers were handed fused work."""
+    """The block's results as one flat tensor, and how many of its layers its family's forward handed a norm."""
     absorbed = []
+    fused.journal.start_run()
 
     def counting(run):
         @functools.wraps(run)
@@ -82,15 +84,25 @@ def call(block, arguments, **keywords):
 
     with patching.replaced(Runner, "run", counting):
         result = block(*copy.deepcopy(arguments), **keywords)
+    entries = list(fused.journal.entries.values())
+    if any(entry.aside for entry in entries) or not any(entry.by_family for entry in entries):
+        absorbed.clear()
     return torch.cat([part.flatten() for part in (result if isinstance(result, tuple) else (result,))]), sum(absorbed)
 
 
-def call_stock(block, arguments, **keywords):
-    """The same with ComfyUI's own forwards, whatever has been hooked or patched since the block was fused."""
+@contextlib.contextmanager
+def unfused(block):
+    """ComfyUI's own forwards, with whatever has been hooked or patched since the block was fused."""
     classes = {module: type(module) for module in block.modules()}
-    fused.remove(block)
+    for module in classes:
+        module.__class__ = fused.stock_class(module)
     try:
-        return call(block, arguments, **keywords)[0]
+        yield
     finally:
         for module, cls in classes.items():
             module.__class__ = cls
+
+
+def call_stock(block, arguments, **keywords):
+    with unfused(block):
+        return call(block, arguments, **keywords)[0]

@@ -1,6 +1,6 @@
 """Fused blocks: the work between a model's linear layers, moved into their quantizers and epilogues.
 
-A family is one file that exports `FUSIONS`, and a line in `_FAMILIES`. See docs/fusion.md.
+Any block gets `general/`. A family's file, listed in `_FAMILIES`, goes first where it applies. See docs/fusion.md.
 """
 
 from __future__ import annotations
@@ -16,9 +16,11 @@ from torch import nn
 from ....kernels.runtime.log import log
 from ....ops.linear_layers import is_linear
 from ..layer import QLinear
-from . import feed_forward, shared_input
+from . import account as account
+from . import journal as journal
 from .block import FusedForward, fused_class
 from .fusion import Fusion
+from .general.premises import is_trusted
 from .guard import PLAIN_VALUES, attributes, is_patched, stock_class
 
 # Our file for each of the host's. Ours is imported only when a model uses theirs, so a host may lack any of them.
@@ -31,7 +33,9 @@ _FAMILIES = {
     "comfy.ldm.lumina.model": "lumina",
     "comfy.ldm.minimax.model": "minimax",
 }
-_SHARING = "modules that quantize a shared input once"
+_BLOCK_LAYERS = 4  # an item of a list with this many linear layers is a block. An expert or a projection has fewer.
+use_families = True
+"""Tests and benchmarks turn this off, to give the families' blocks the general fusion."""
 
 
 class _Outcome(NamedTuple):
@@ -74,27 +78,33 @@ def family_fusion(module: nn.Module) -> Fusion | None:
     return None
 
 
+def _linears(module: nn.Module) -> int:
+    return sum(map(is_linear, module.modules()))
+
+
+def is_block(module: nn.Module) -> bool:
+    """Whether one recording should span the module: a block, or a smaller part, but not a stack of blocks."""
+    stock = stock_class(module)
+    if stock.forward is nn.Module.forward or not is_trusted(stock.__module__) or _linears(module) < 2:
+        return False
+    stacks = (part for part in module.modules() if isinstance(part, nn.ModuleList | nn.Sequential))
+    return not any(_linears(item) >= _BLOCK_LAYERS for stack in stacks for item in stack)
+
+
 def _decide(module: nn.Module) -> _Outcome:
-    cls, refusal = type(module), ""
-    if fusion := family_fusion(module):
-        fused = FusedForward(fusion, module)
-        if fused.fault is None:
-            return _Outcome(fused_class(cls, fused), fusion.title)
-        refusal = f"{fusion.title}. {fused.fault}"
-    for fusion in feed_forward.candidates(module):
-        if (fused := FusedForward(fusion, module)).fault is None:
-            return _Outcome(fused_class(cls, fused), fusion.title)
-    return _Outcome(shared_input.sharing_class(module), _SHARING, refusal)
-
-
-def _decide_safely(module: nn.Module) -> _Outcome:
+    general, refusal = is_block(module), ""
     try:
-        return _decide(module)
+        if use_families and (fusion := family_fusion(module)):
+            family = FusedForward(fusion, module)
+            if family.fault is None:
+                return _Outcome(fused_class(module, family, general), fusion.title)
+            refusal = f"{fusion.title}. {family.fault}"
     except comfy.model_management.InterruptProcessingException:
         raise
     except Exception as error:  # any model's code is inspected here, and fusing it is never worth a failed node
         log.debug("W8A8: inspecting %s failed", type(module).__name__, exc_info=True)
-        return _Outcome(refusal=f"{type(module).__name__}. Inspecting it raised {type(error).__name__}: {error}")
+        refusal = f"{type(module).__name__}. Inspecting it raised {type(error).__name__}: {error}"
+    return _Outcome(fused_class(module, None, True) if general else None, type(module).__name__, refusal)
 
 
 def apply(root: nn.Module) -> list[str]:
@@ -113,18 +123,21 @@ def apply(root: nn.Module) -> list[str]:
             return []
         kind = _kind(module)
         if kind not in outcomes:
-            outcomes[kind] = _decide_safely(module)
+            outcomes[kind] = _decide(module)
         outcome = outcomes[kind]
         if outcome.cls is None:
             return [*inside, outcome]
         _give_class(module, outcome.cls)
-        return [*inside, outcome] if outcome.title == _SHARING else [outcome]
+        return [outcome]
 
     found = visit(root)
     done = Counter(outcome.title for outcome in found if outcome.cls is not None)
     refused = Counter(outcome.refusal for outcome in found if outcome.refusal)
     summary = ", ".join(f"{title} ({count})" for title, count in done.items()) or "nothing"
-    return [f"Fused: {summary}.", *(f"Not fused: {count} {refusal}." for refusal, count in refused.items())]
+    return [
+        f"Fused: {summary}.",
+        *(f"Only the general fusion: {count} {refusal}." for refusal, count in refused.items()),
+    ]
 
 
 def remove(root: nn.Module) -> None:
@@ -132,4 +145,3 @@ def remove(root: nn.Module) -> None:
     for module in root.modules():
         if (stock := stock_class(module)) is not type(module):
             _give_class(module, stock)
-            vars(module).pop("w8a8_pairs", None)

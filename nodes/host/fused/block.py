@@ -1,10 +1,8 @@
-"""The class that a fused block is given: at each call it runs the fused forward, or steps aside for the stock one."""
+"""The class that a fused block is given: at each call it runs its family's forward, or the stock one fused."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import comfy.model_management
@@ -12,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ....kernels.runtime.device import is_capturing
-from ....kernels.runtime.log import log, warn_once
+from ....kernels.runtime.log import warn_once
 from ....kernels.runtime.memory import unrecorded
+from ..recording import recording
+from . import journal
 from .check import check, keys_in_source
 from .fusion import Fusion, StepAside, require
+from .general import GeneralForward
 from .guard import Guard, stock_class
 
 
@@ -23,11 +24,6 @@ def subclass(stock: type[nn.Module], forward: Any) -> type[nn.Module]:
     """A class that passes for `stock`. Copies of a model keep their classes, so they stay fused."""
     forward.__signature__ = inspect.signature(stock.forward)
     return type(stock.__name__, (stock,), {"__module__": stock.__module__, "w8a8_stock": stock, "forward": forward})
-
-
-@cache
-def _note_once(title: str, reason: str) -> None:
-    log.info("W8A8: some %s run unfused: %s.", title, reason)
 
 
 class FusedForward:
@@ -40,7 +36,7 @@ class FusedForward:
         ours = list(inspect.signature(fusion.forward).parameters)[1:]
         self._positions = [parameter.name for parameter in stock]
         self._defaults = {parameter.name: parameter.default for parameter in stock}
-        self._taken = ours if fusion.stock else self._positions[: len(ours)]
+        self._taken = ours
         self._tried: dict[tuple[torch.device, torch.dtype], str | None] = {}
         self._unread: dict[str, frozenset[Any]] = {}
         self._keys = keys_in_source(self.guard.functions if "transformer_options" in self._taken else [])
@@ -67,7 +63,10 @@ class FusedForward:
             require(value is not inspect.Parameter.empty, "an argument is missing")
         return values
 
-    def _require_no_patches(self, options: Any) -> None:
+    def _require_no_patches(self, values: list[Any]) -> None:
+        if not self._unread:
+            return
+        options = values[self._taken.index("transformer_options")]
         require(isinstance(options, dict), "they get no transformer_options")
         for table, keys in self._unread.items():
             present = options.get(table) if table else options
@@ -82,29 +81,42 @@ class FusedForward:
             require(type(x) is Tensor and x.numel(), "their input is empty or not a plain tensor")
             require(not (comfy.model_management.in_training or x.requires_grad), "the model is being trained")
             require(not (torch.is_autocast_enabled() or torch.is_autocast_enabled("cpu")), "autocast is on")
+            self._require_no_patches(values)  # before the guard, which takes longer
             if reason := self.guard.obstacle(block):
                 raise StepAside(reason)
             if (x.device, x.dtype) not in self._tried and not is_capturing(x.device):
                 with unrecorded():
                     fault = self._try(block, x.device, x.dtype)
                 if fault:
-                    warn_once(f"{self.fusion.title} run unfused in {x.dtype} on {x.device}. {fault}")
+                    warn_once(f"{self.fusion.title} get only the general fusion in {x.dtype} on {x.device}. {fault}")
+                self._require_no_patches(values)  # the test may have found more
             require(self._tried.get((x.device, x.dtype)) is None, "they failed their test")
-            if self._unread:
-                self._require_no_patches(values[self._taken.index("transformer_options")])
-            return self.fusion.forward(block, *values)
+            result = self.fusion.forward(block, *values)
+            journal.entry(block).by_family = True
+            return result
         except StepAside as reason:
-            _note_once(self.fusion.title, str(reason))
+            journal.entry(block).aside = str(reason)
             return NotImplemented
 
 
-def fused_class(stock: type[nn.Module], fused: FusedForward) -> type[nn.Module]:
+def fused_class(block: nn.Module, family: FusedForward | None, general: bool) -> type[nn.Module]:
+    """A class for blocks like this one. It tries the family's forward, then the general fusion."""
+    stock = stock_class(block)
+    otherwise = GeneralForward() if general else None
+
     # Dynamo runs a frame that it has given up on eagerly, and would then trace the launches below it.
-    run: Callable[..., Any] = torch.compiler.disable(fused.run)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def run(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A subclass that someone has derived may override any of what a family's forward stands in for.
+        if family is not None and type(self) is cls:
+            result = family.run(self, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return NotImplemented if otherwise is None else otherwise(self, args, kwargs)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        # The compiler fuses the stock code itself, and a subclass that someone has derived may override any of it.
-        if not torch.compiler.is_compiling() and type(self) is cls:
+        # The compiler fuses the stock code itself, and a recording takes in the modules inside its block.
+        if not torch.compiler.is_compiling() and recording.recorder is None:
             result = run(self, args, kwargs)
             if result is not NotImplemented:
                 return result

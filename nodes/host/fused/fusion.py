@@ -53,7 +53,7 @@ class Fusion:
     """
 
     title: str  # for the report
-    stock: str | None  # the class whose forward it replaces; None for any that passes the test
+    stock: str  # the class whose forward it replaces
     forward: Callable[..., Any]
     examples: Callable[[Any, Samples], Iterable[tuple[Any, ...]]]
     suits: Callable[[Any], bool] = lambda module: True  # for a class with variants that are left alone on purpose

@@ -46,11 +46,11 @@ class _Details(NamedTuple):
     parts: tuple[Any, ...]  # each child's name, class and details, the last empty if it has none
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def _home(function: Any) -> str:
@@ -82,7 +82,7 @@ class Guard:
         cls = stock_class(module)
         self._follow(cls, "forward", cls)
         methods = {name: function for (owner, name), function in self._code.items() if owner is cls}
-        read = {used for f in methods.values() if hasattr(f, "__code__") for used in _names(f.__code__)}
+        read = {used for f in methods.values() if hasattr(f, "__code__") for used in names_in(f.__code__)}
         read = {name for name in read if not name.startswith("comfy_")}  # flags that loading flips
         if getattr(module, "elementwise_affine", None) is False:  # fused forwards do not look for its weight
             read.add("elementwise_affine")
@@ -102,7 +102,7 @@ class Guard:
         if not _home(function).startswith("comfy.ldm."):
             return
         home = sys.modules[_home(function)]
-        for used in _names(function.__code__):
+        for used in names_in(function.__code__):
             if isinstance(inspect.getattr_static(cls, used, None), FunctionType) and not hasattr(nn.Module, used):
                 self._follow(cls, used, cls)
             # Attention is called by the same name either way, so whoever replaces it is honoured.

@@ -1,0 +1,83 @@
+"""Says after a run which blocks were fused, and what stood in the way of the others."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from . import journal
+from .guard import is_patched, stock_class
+from .origin import origin
+
+_GAINS = ("norms", "activations", "residuals", "shared inputs")
+
+
+class Block(NamedTuple):
+    name: str
+    by_family: bool = False
+    gains: tuple[int, ...] = ()  # as `_GAINS` lists them, at the call that had fewest
+    visitors: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    unfused: str | None = None
+
+    @property
+    def is_fused(self) -> bool:
+        return self.unfused is None and (self.by_family or any(self.gains))
+
+    @property
+    def brief(self) -> str:
+        return "family" if self.by_family else "in parts" if self.unfused else "/".join(map(str, self.gains))
+
+    def __str__(self) -> str:
+        if self.unfused is not None:
+            return f"fused in parts at most, because {self.unfused}"
+        named = zip(self.gains, _GAINS, strict=True)
+        gains = [f"{count} {name if count > 1 else name[:-1]}" for count, name in named if count]
+        text = f"fused from their own code ({_listed(gains)} in each)" if gains else "nothing could be fused"
+        if self.visitors:
+            text += f", with {_listed(self.visitors)} at work inside them"
+        return "; ".join((text, *self.faults))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
+    """The outermost blocks that have run. Embedders and heads, which are in no list of modules, do not count."""
+    if not stacked:
+        for child in module.children():
+            yield from blocks(child, isinstance(module, nn.ModuleList))
+        return
+    name, entry = type(module).__name__, journal.entries.get(module, journal.Entry())
+    fused = [outcome for outcome in entry.outcomes if outcome.unfused is None]
+    reasons = {outcome.unfused for outcome in entry.outcomes if outcome.unfused is not None}
+    if reasons:
+        yield Block(name, unfused=min(reasons))
+    elif fused:
+        gains = min((tuple(dict(outcome.gains).get(gain, 0) for gain in _GAINS) for outcome in fused), key=sum)
+        visitors = sorted({visitor for outcome in fused for visitor in outcome.visitors})
+        faults = sorted({fault for outcome in fused for fault in outcome.distrusted})
+        yield Block(name, False, gains, tuple(visitors), tuple(faults))
+    elif entry.by_family and entry.aside is None:
+        yield Block(name, by_family=True)
+    elif stock_class(module) is not type(module) and is_patched(module, "forward"):
+        yield Block(name, unfused=f"{origin(module.forward)} has replaced their forward")
+    else:
+        for child in module.children():
+            yield from blocks(child, True)
+
+
+def lines(model: nn.Module) -> list[str]:
+    found = Counter(blocks(model))
+    if not found:
+        prepared = [module for module in model.modules() if stock_class(module) is not type(module)]
+        if not prepared or any(module in journal.entries for module in prepared):
+            return []
+        return ["No block ran fused: the model is compiled, or a node runs its blocks in a way of its own."]
+    fused = sum(count for block, count in found.items() if block.is_fused)
+    details = [f"{count} {block.name}: {block}." for block, count in found.items() if not block.by_family]
+    return [f"{fused} of {found.total()} blocks ran fused.", *details]

@@ -1,0 +1,101 @@
+"""Running a block's own forward once, and making of that a tape with the conditions under which it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...layer import QLinear
+from .. import journal
+from ..guard import stock_class
+from .interception import intercepting
+from .premises import Bindings, Layout, state_of
+from .recorder import Recorder
+from .session import Session
+from .signature import EVERY_KEY, Options, Reads, Unreadable, Watcher, describe_arguments, describe_options, is_alias
+from .simplify import simplified
+from .tape import Log, function_of, source_of
+
+
+@dataclass(eq=False)
+class Recording:
+    layout: Layout
+    bindings: Bindings
+    premises: dict[tuple[Any, ...], Any]
+    aliases: dict[int, list[bool]]  # for each input that is written to, the tensors that share its memory
+    outcome: journal.Outcome
+    tape: Callable[[list[Any], list[Any], Log], Any] | None  # None if the block has to run its own forward
+    run: int  # the sampling run that it was made in
+
+    def match(self, block: nn.Module, objects: list[Any]) -> list[Any] | None:
+        """The block's modules, if this is what its forward would do."""
+        modules = self.layout.match(block)
+        if modules is None or not self.bindings.hold():
+            return None
+        for (test, index, args), result in self.premises.items():
+            if test(modules[index], *args) != result:
+                return None
+        return modules if all(_aliases(objects, index) == same for index, same in self.aliases.items()) else None
+
+
+def _aliases(objects: list[Any], index: int) -> list[bool]:
+    return [is_alias(objects[index], x) for x in objects if isinstance(x, Tensor)]
+
+
+def record(
+    block: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    answers: Log,
+    distrusted: dict[Any, str],
+    verifying: bool,
+) -> tuple[Any, Recording, Reads, tuple[Any, ...]]:
+    """The block's result, the recording, the options that it read, and what they held."""
+    facts, objects, options = describe_arguments(args, kwargs)
+    layout = Layout(block)
+    modules = layout.modules(block)
+    watcher = Watcher(lambda *call: session.call_patch(*call), lambda reason: recorder.spoil(reason))
+    recorder = Recorder(modules.copy(), watcher, objects, options)
+    tensors = [x for x in objects if isinstance(x, Tensor)]
+    layers = [module for module in modules if isinstance(module, QLinear)]
+    session = Session(recorder, layers, tensors, distrusted, verifying, answers)
+
+    def disguised(value: Any) -> Any:
+        if type(value) is not dict:
+            return watcher.disguised(value)
+        session.options.append(Options(value, len(session.options), watcher))
+        return session.options[-1]
+
+    with closing(session):
+        state, options_before = state_of(modules), [dict(table) for table in options]
+        given = [disguised(value) for value in args], {key: disguised(value) for key, value in kwargs.items()}
+        with intercepting():
+            result = session.run(stock_class(block).forward, block, *given)
+        uses: set[str] = set()
+        result, reads = watcher.real(result), tuple(watcher.reads)
+        returned, read = recorder.source(result, uses), describe_options(options_before, reads, objects)
+
+        facts_after, objects_after, _ = describe_arguments(args, kwargs)
+        read_after = describe_options(options, reads, objects_after)
+        if (facts_after, read_after, [*map(id, objects_after)]) != (facts, read, [*map(id, objects)]):
+            recorder.spoil("they change their arguments")
+        if Unreadable in facts or (Unreadable in read and not any(key is EVERY_KEY for _, key in reads)):
+            recorder.spoil("they are given an object whose state cannot be followed")
+        if state_of(modules) != state or layout.match(block) is None:
+            recorder.spoil("they keep something between calls")
+        bindings, places = Bindings(session.codes, modules), recorder.places(objects)
+
+        tape, outcome = None, journal.Outcome(unfused=bindings.fault or recorder.fault)
+        if outcome.unfused is None:
+            source = source_of(simplified(recorder, uses), returned, uses, session.last_patch)
+            tape = function_of(source, recorder.constants | places)
+            gains, visitors = tuple(sorted(session.gains.items())), tuple(sorted(session.visitors))
+            outcome = journal.Outcome(gains, visitors, tuple(distrusted.values()))
+        written = [index for index, x in enumerate(objects) if any(x is tensors[i] for i in session.written)]
+        aliases = {index: _aliases(objects, index) for index in written}
+        recording = Recording(layout, bindings, recorder.premises, aliases, outcome, tape, journal.runs.count)
+        return result, recording, reads, read

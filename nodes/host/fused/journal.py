@@ -1,0 +1,46 @@
+"""What each block has done since the sampling run began. Nothing here is part of a model, so copies start afresh."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+
+class Outcome(NamedTuple):
+    """Of the general fusion, at some call."""
+
+    gains: tuple[tuple[str, int], ...] = ()  # how many norms, activations and so on were fused
+    visitors: tuple[str, ...] = ()  # the other nodes whose code ran inside the block
+    distrusted: tuple[str, ...] = ()  # operations that failed their test
+    unfused: str | None = None  # why the block ran its own forward
+
+
+@dataclass
+class Entry:
+    by_family: bool = False  # whether its family's forward has run
+    aside: str | None = None  # why that one has not, at some call
+    outcomes: set[Outcome] = field(default_factory=set)
+    recording: Any = None  # the one that served it last
+    recordings: int = 0  # that it has made
+    gave_up: bool = False  # on recording, because no tape lasted
+
+
+@dataclass
+class _Runs:
+    count: int = 0
+
+
+runs = _Runs()
+entries: WeakKeyDictionary[nn.Module, Entry] = WeakKeyDictionary()
+
+
+def entry(block: nn.Module) -> Entry:
+    return entries.get(block) or entries.setdefault(block, Entry())
+
+
+def start_run() -> None:
+    runs.count += 1
+    entries.clear()

@@ -1,0 +1,137 @@
+"""Whole models under ComfyUI's own patch nodes, what the node then says, and a sample of the sweep."""
+
+import functools
+import re
+import sys
+import types
+
+import comfy.model_management
+import fusion_sweep
+import pytest
+import torch
+from comfy_extras import nodes_nag, nodes_pag, nodes_slg
+
+from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.nodes.host.fused import origin
+from support import models, patching, simulated_card, unseen
+
+
+@functools.cache
+def pair(family):
+    """Fused and unfused, in weight-only INT8 and float32, where they agree to the last digits."""
+    source = models.load(family, torch.float32)
+    return tuple(patching.patch(source, scheme="int8_weight", fuse_blocks=on) for on in (True, False))
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """Samples with a node's patch on both models, and returns the fused one's lines."""
+    nodes = types.SimpleNamespace(
+        NODE_CLASS_MAPPINGS={"NAGuidance": nodes_nag.NAGuidance, "PAG": nodes_pag.PerturbedAttentionGuidance},
+        NODE_DISPLAY_NAME_MAPPINGS={"NAGuidance": "Normalized Attention Guidance"},
+    )
+
+    def sample(family, change, cfg=2.0):
+        ours, theirs = map(change, pair(family))
+        expected = models.sample(theirs, family, cfg=cfg)
+        caplog.clear()
+        with monkeypatch.context() as context, caplog.at_level("INFO", "comfyui_w8a8"):
+            context.setitem(sys.modules, "nodes", nodes)  # as a server would have filled it
+            result = models.sample(ours, family, cfg=cfg)
+        assert models.relative_error(result, expected) < (1e-2 if torch.cuda.is_available() else 1e-4)
+        return [record.getMessage() for record in caplog.records if record.module == "after_run"][1:]
+
+    return sample
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="before 3.11 a function's code does not name its class")
+def test_nag(said):
+    lines = said("flux", lambda model: nodes_nag.NAGuidance.execute(model, 5.0, 0.5, 1.5).result[0])
+    assert lines == [
+        "W8A8: 3 of 3 blocks ran fused.",
+        "W8A8: 1 DoubleStreamBlock: fused from their own code (4 norms, 4 activations and 4 residuals in each), "
+        'with the node "Normalized Attention Guidance" at work inside them.',
+        "W8A8: 2 SingleStreamBlock: fused from their own code (1 norm, 2 activations and 1 residual in each), "
+        'with the node "Normalized Attention Guidance" at work inside them.',
+    ]
+
+
+def test_pag(said):
+    """The test's U-Net has no middle block, where the node puts its patch, so an output block gets it."""
+
+    def with_pag(model):
+        model = nodes_pag.PerturbedAttentionGuidance.execute(model, 3.0).result[0]
+        [guide] = model.model_options["sampler_post_cfg_function"]
+        cells = dict(zip(guide.__code__.co_freevars, guide.__closure__, strict=True))
+        cells["unet_block"].cell_contents, cells["unet_block_id"].cell_contents = "output", 3
+        return model
+
+    lines = said("sdxl", with_pag)
+    assert lines[0] == "W8A8: 5 of 15 blocks ran fused."
+    assert "W8A8: 10 BasicTransformerBlock: fused in parts at most, because they get only a few tokens." in lines
+    assert [line.split()[1] for line in lines if "at work inside" in line] == ["1"]
+
+
+def test_skip_layer_guidance_leaves_the_families_in_charge(said):
+    skipping = functools.partial(nodes_slg.SkipLayerGuidanceDiT.execute, scale=3.0, start_percent=0, end_percent=1)
+    lines = said("flux", lambda model: skipping(model, double_layers="0", single_layers="1").result[0])
+    assert lines == ["W8A8: 3 of 3 blocks ran fused."]
+
+
+def test_a_blocks_replaced_forward_is_named(said):
+    def skip(x, **_):
+        return x
+
+    def replaced(model):
+        model = model.clone()
+        model.add_object_patch("diffusion_model.single_blocks.0.forward", skip)
+        return model
+
+    lines = said("flux", replaced)
+    assert lines[0] == "W8A8: 2 of 3 blocks ran fused."
+    assert re.search(r"1 SingleStreamBlock: .* in test_general_sampling.py has replaced their forward", lines[1])
+
+
+def test_another_packs_code_is_named_by_its_folder():
+    names = {"__name__": "anything"}
+    exec(compile("def patch(): pass", "/ComfyUI/custom_nodes/Their-Pack/src/a.py", "exec"), names)  # noqa: S102
+    assert origin.origin(functools.partial(names["patch"])) == "patch in Their-Pack"
+
+
+def test_a_run_does_not_depend_on_those_before_it():
+    model = patching.patch(models.load("ltx"))
+    first = models.sample(model, "ltx")
+    with unseen.recordings() as made:
+        assert torch.equal(models.sample(model, "ltx"), first)
+    assert not made
+
+
+def test_a_run_without_any_fused_block_says_so():
+    model = patching.patch(patching.flux())
+    fused.journal.start_run()
+    assert fused.account.lines(model.model)[0].startswith("No block ran fused")
+    assert fused.account.lines(pair("flux")[1].model) == []
+
+
+@pytest.mark.parametrize("name", ["SD3", "AuraFlow", "LTXAV", "Anima", "WAN21_Vace", "Kandinsky5", "HiDream"])
+def test_a_sample_of_the_sweep(name):
+    row = fusion_sweep.sweep(name)
+    assert row["error"] < (1e-2 if torch.cuda.is_available() else 1e-5)
+    assert all(block.is_fused != (name == "HiDream") for block in row["blocks"]) and row["blocks"]  # it routes tokens
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="simulates a card; the server's tests use the real one")
+@pytest.mark.parametrize("room", [1 << 40, 1 << 20])
+def test_under_dynamic_vram_with_a_lora(room, monkeypatch, inference_mode):
+    source = models.load("ltx", torch.float32)
+    lora = models.lora(source)
+    ours, theirs = (patching.patch(source, scheme="int8_weight", fuse_blocks=on) for on in (True, False))
+    expected = models.sample(patching.with_lora(theirs, lora), "ltx")
+    simulated_card.offload_to_card(monkeypatch)
+    monkeypatch.setattr(simulated_card.PageTable, "room", room)
+    model = patching.with_lora(simulated_card.paged(ours, monkeypatch), lora)
+    try:
+        assert models.relative_error(models.sample(model, "ltx"), expected) < 1e-4
+        assert [block.gains for block in fused.account.blocks(model.model)] == [(2, 1, 3, 3)] * 2
+    finally:
+        comfy.model_management.unload_all_models()
