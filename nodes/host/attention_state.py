@@ -116,7 +116,7 @@ class Tracker:
 
 
 def current_pass(tracker: Tracker | None) -> Pass | None:
-    """A call from outside the model, such as a ControlNet's, is a pass by itself if its `tracker` is known."""
+    """A call from outside the model is a pass by itself if its `tracker` is known."""
     now: Pass | None = getattr(_thread, "now", None)
     return now if now is not None or tracker is None else Pass(tracker.sampling(), {})
 
