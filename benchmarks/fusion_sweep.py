@@ -5,11 +5,13 @@ It needs no GPU. `python benchmarks/fusion_sweep.py` prints the table of docs/fu
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -106,6 +108,23 @@ TINY = {  # by the class in `supported_models`. The others that share its networ
                                 nerf_depth=1, nerf_max_freqs=4, nerf_tile_size=0, nerf_final_head_type="linear",
                                 nerf_embedder_dtype=None, use_x0=False, use_sequential_txt_ids=False), (2, 3, 8, 8),
                            extras=dict(guidance=torch.zeros(2))),
+    "StableAudio3": Tiny(dict(io_channels=64, embed_dim=WIDTH, cond_token_dim=WIDTH, global_cond_dim=WIDTH, depth=2,
+                              num_heads=4, timestep_features_type="learned"), (2, 64, 16),
+                         extras=dict(global_embed=(2, WIDTH))),
+    "Stable_Cascade_B": Tiny(dict(c_cond=WIDTH, c_hidden=[64, 64], nhead=[-1, 2], blocks=[[1, 1], [1, 1]],
+                                  block_repeat=[[1, 1], [1, 1]], level_config=["CT", "CTA"], dropout=[0, 0]),
+                             (2, 4, 16, 16), 0, dict(effnet=(2, 16, 2, 2), clip=(2, 1, 1280))),
+    "ACEStep": Tiny(dict(num_layers=2, attention_head_dim=64, num_attention_heads=4, inner_dim=WIDTH,
+                         text_embedding_dim=WIDTH, ssl_latent_dims=[], ssl_names=[]), (2, 8, 16, 8),
+                    extras=dict(speaker_embeds=(2, 512), lyric_token_idx=torch.ones(2, 4, dtype=torch.int64))),
+    "TripoSplat": Tiny(dict(q_token_length=16, model_channels=WIDTH, cond_channels=WIDTH, num_blocks=2,
+                            num_refiner_blocks=1), (2, 16, 16), extras=dict(audio=(2, 1, 5))),
+    "SeedVR2": Tiny(dict(num_layers=2, mlp_type="swiglu", vid_dim=WIDTH, txt_in_dim=WIDTH, heads=2, mm_layers=1,
+                         norm_eps=1e-5), (2, 16, 1, 8, 8), extras=dict(condition=(2, 17, 1, 8, 8))),
+    "SVD_img2vid": Tiny(dict(_UNET, use_temporal_resblock=True, use_temporal_attention=True,
+                             time_context_dim=WIDTH, video_kernel_size=[3, 1, 1], merge_strategy="learned",
+                             use_linear_in_transformer=True, use_spatial_context=True), (2, 4, 4, 4),
+                        extras=dict(num_video_frames=2, image_only_indicator=torch.zeros(1, 2))),
     "Omnigen2": Tiny(dict(_OMNIGEN, text_feat_dim=WIDTH), _IMAGE, extras=dict(num_tokens=8)),
     "Boogu": Tiny(dict(_OMNIGEN, instruction_feat_dim=WIDTH, num_double_stream_layers=1), _IMAGE,
                   extras=dict(num_tokens=8)),
@@ -141,7 +160,8 @@ def _network(name: str) -> torch.nn.Module:
     config = cls({**cls.unet_config, **cls.unet_extra_config, **TINY[name].config})
     config.unet_config |= TINY[name].config | {"dtype": torch.float32}
     config.custom_operations = manual_cast
-    network = config.get_model({}, device="meta").diffusion_model
+    with mock.patch.object(torch.nn.Module, "load_state_dict"):  # Stable Audio reads its conditioners from the file
+        network = config.get_model({}, device="meta").diffusion_model
     for part in ("llm_adapter", "motion_encoder", "face_encoder", "audio_proj", "control_adapter"):  # large, and unused
         if getattr(network, part, None) is not None:
             setattr(network, part, None)
@@ -199,8 +219,8 @@ def table(rows: list[dict[str, Any]]) -> str:
     """Models that fuse alike share a line."""
     lines: dict[str, list[str]] = {}
     for row in rows:
-        cells = [f"`{block.name}`: {block.brief}" for block in row["blocks"]]
-        lines.setdefault("; ".join(dict.fromkeys(cells)) or "nothing", []).append(row["model"])
+        briefs = sorted({block.brief for block in row["blocks"] if block.brief != "0/0/0/0"}, reverse=True)
+        lines.setdefault(", ".join(briefs) or "nothing", []).append(row["model"])
     body = (f"| {', '.join(models)} | {cell} |" for cell, models in lines.items())
     return "\n".join(["| Models | Blocks |", "|---|---|", *body])
 
@@ -210,7 +230,14 @@ if __name__ == "__main__":
     bootstrap = importlib.import_module("support.bootstrap")
     bootstrap.load_pack()
     bootstrap.use_comfyui(cpu=not torch.cuda.is_available())
-    results = [sweep(name) for name in sys.argv[1:] or available()]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="classes of supported_models; all that can be built by default")
+    parser.add_argument("--general", action="store_true", help="leave the families' files out")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.models) - set(available()):
+        parser.error(f"no tiny model for {', '.join(sorted(unknown))}. There are: {', '.join(available())}")
+    importlib.import_module("comfyui_w8a8.nodes.host.fused").use_families = not chosen.general  # type: ignore[attr-defined]
+    results = [sweep(name) for name in chosen.models or available()]
     print(table(results))
     worst = torch.tensor([row["error"] for row in results]).max()
     print(f"\n{len(results)} models. The largest relative difference from the unfused network is {worst:.0e}.")

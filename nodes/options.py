@@ -107,7 +107,7 @@ def _shared_inputs() -> list[io.Input]:
         io.Boolean.Input(
             "fuse_blocks",
             default=default.fuse_blocks,
-            tooltip="Run the norms, modulation and residuals of known block types inside the kernels, which is "
+            tooltip="Run the norms, modulation and residuals of the model's blocks inside the kernels, which is "
             "faster. Turn it off to rule it out when another node misbehaves.",
             **advanced,
         ),

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import operator
 import random
 import threading
 import types
@@ -14,6 +15,7 @@ import torch
 from comfy.ldm.lightricks import model as ltx
 from comfy.ldm.modules import attention
 from comfy.quant_ops import ck
+from comfy.text_encoders import llama
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
@@ -260,6 +262,41 @@ def test_a_change_after_the_tape_was_made(change, monkeypatch):
     assert models.relative_error(unseen.call(block, arguments, keywords).result, before) > 0.01
 
 
+class Settings:
+    gain = 2
+
+
+Settings.__module__ = "another_pack"
+
+
+@pytest.mark.parametrize("settings", [llama.Llama2Config(), Settings()], ids=["ComfyUI's", "another pack's"])
+def test_an_attribute_of_an_attribute(settings):
+    block = made_of(lambda self, x, m: self.a(self.norm(x)) * self.settings.gain)
+    block.settings = settings
+    for settings.gain in (2, 3):
+        assert_same(block, inputs(), {})
+    assert bool(reasons(block)) == isinstance(settings, Settings)
+
+
+def test_modules_and_weights_that_are_tied_in_one_block_only():
+    def body(self, x, m):
+        return self.a(x) * self.norm.weight + 2 * self.b(x) * self.rms.weight
+
+    for owner, name, source in (("", "b", "a"), ("rms", "weight", "norm.weight")):
+        stack = blocks.quantized(nn.ModuleList([Block(body), Block(body)]))
+        fused.apply(stack)
+        setattr(stack[0].get_submodule(owner), name, operator.attrgetter(source)(stack[0]))
+        for block in stack:
+            assert_same(block, inputs(), {})
+
+
+def test_one_of_torchs_functions_replaced_after_the_tape_was_made(monkeypatch):
+    block = made_of(lambda self, x, m: self.a(functional.scaled_dot_product_attention(x, x, x)))
+    assert_same(block, inputs(), {})
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", _negated(functional.scaled_dot_product_attention))
+    assert_same(block, inputs(), {})
+
+
 def test_options_count_only_where_they_are_read():
     block = made_of(lambda self, x, m, options: self.a(self.norm(x)) * options.copy().get("gain", 1))
     assert_same(block, (*inputs(), {"index": 0}), {})
@@ -302,7 +339,10 @@ def test_a_module_whose_result_changes_form_is_an_error_once():
     tokens = [24]
     block.ff.register_forward_hook(lambda module, given, result: result[:, : tokens[0]])
     assert_same(block, arguments, keywords)
-    tokens[0] = 1  # by then the block has changed its input, so it cannot start again
+    fused.journal.start_run()  # another workflow may have another hook there
+    tokens[0] = 1
+    assert_same(block, arguments, keywords)
+    tokens[0] = 24  # by then the block has changed its input, so it cannot start again
     with pytest.raises(RuntimeError, match=r"BasicTransformerBlock.*Run the workflow again"):
         unseen.call(block, arguments, keywords)
     assert_same(block, arguments, keywords)

@@ -94,8 +94,7 @@ class GeneralForward:
             objects = arguments.copy()
             recordings = by_options.get(describe_options(options, reads, objects), ())
             for recording in (preferred, *recordings) if preferred in recordings else recordings:
-                # A refusal lasts for one run, so that the same calls are fused in each.
-                usable = recording.tape is not None or recording.run == journal.runs.count
+                usable = recording.run in (None, self._run)
                 if usable and (modules := recording.match(block, objects)) is not None:
                     return recording, modules, objects
         return None
@@ -113,7 +112,8 @@ class GeneralForward:
             return result
         if self._count >= _MOST_TAPES:
             self._forget()
-        self._recordings.setdefault(facts, {}).setdefault(reads, {}).setdefault(read, []).insert(0, recording)
+        others = self._recordings.setdefault(facts, {}).setdefault(reads, {}).setdefault(read, [])
+        others[:] = recording, *(other for other in others if other.run in (None, self._run))
         self._count += 1
         entry.recording, entry.recordings = recording, entry.recordings + 1
         self._spare -= entry.recordings > 2

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .....ops.linear_layers import is_linear
 from ..guard import attributes, is_patched, names_in, stock_class
 from ..origin import origin
-from .signature import CONSTANTS, describe
+from .signature import CONSTANTS, Unreadable, describe, same_objects
 
 TRUSTED = [
     "comfy.ldm.",
@@ -66,23 +66,35 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, CONSTANTS) or (callable(value) and not isinstance(value, MethodType | nn.Module))
 
 
+def _facts(state: dict[str, Any], names: Iterable[str]) -> list[Any]:
+    """Of attributes that `==` does not compare, such as a configuration or a bound method."""
+    facts: list[Any] = []
+    for name in names:
+        facts.append(getattr(state[name], "__func__", None))
+        describe(state[name], facts, [])
+    return facts
+
+
 class Layout:
     """A block's modules, each with what its code can see of it. It holds classes and values, never modules."""
 
     def __init__(self, block: nn.Module) -> None:
         self._parts: list[tuple[Any, ...]] = []
+        self._objects: list[tuple[int, list[str], list[Any]]] = []  # a module, its other attributes, and their facts
         self._add(block, -1, "")
+        places = same_objects(self.modules(block))
+        self._ties = [(first, index) for index, first in enumerate(places) if first != index]
 
     def _add(self, module: nn.Module, parent: int, name: str) -> None:
         index, state = len(self._parts), vars(module)
-        settings = size = None
-        if not is_linear(module):
-            plain = {k: v for k, v in attributes(module).items() if _is_plain(v) and not k.startswith("comfy_")}
-            settings = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in plain.items()}
-            settings |= {name: state[name] for name in ("training",) if name in state}
+        own = {} if is_linear(module) else {k: v for k, v in attributes(module).items() if not k.startswith("comfy_")}
+        settings = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in own.items() if _is_plain(v)}
+        size = None
         if is_transparent(module):  # ComfyUI hangs its own attributes on the others as it moves their weights
-            size = len(state), len(module._modules)
-        self._parts.append((parent, name, type(module), is_touched(module), settings and settings.items(), size))
+            size, settings["training"] = (len(state), len(module._modules)), module.training
+            if others := [key for key in own if key not in settings]:
+                self._objects.append((index, others, _facts(state, others)))
+        self._parts.append((parent, name, type(module), is_touched(module), settings.items(), size))
         for child_name, child in module._modules.items():
             if child is not None:
                 self._add(child, index, child_name)
@@ -92,6 +104,11 @@ class Layout:
         for parent, name, *_ in self._parts:
             modules.append(modules[parent]._modules[name] if modules else block)
         return modules
+
+    def unreadable(self, modules: list[Any]) -> set[str]:
+        """The attributes whose changes would go unseen."""
+        named = ((index, name) for index, names, _ in self._objects for name in names)
+        return {name for index, name in named if Unreadable in _facts(vars(modules[index]), [name])}
 
     def match(self, block: nn.Module) -> list[Any] | None:
         """The block's modules in order, if it is laid out like this."""
@@ -106,15 +123,19 @@ class Layout:
                     return None
                 if size and size != (len(state), len(state["_modules"])):
                     return None
-                # The block's own hooks run anyway, and a forward patched onto it has called ours.
-                suspect = touched or state["_forward_hooks"] or state["_forward_pre_hooks"]
-                if (suspect or "forward" in state or "_compiled_call_impl" in state) and modules:
-                    if is_touched(module) is not touched:
-                        return None
+                # Most modules are cleared without a call. The block's own hooks run anyway, and a forward that is
+                # patched onto it has called ours.
+                hooked = state["_forward_hooks"] or state["_forward_pre_hooks"]
+                suspect = touched or hooked or "forward" in state or "_compiled_call_impl" in state
+                if suspect and modules and is_touched(module) is not touched:
+                    return None
                 modules.append(module)
+            for index, names, facts in self._objects:
+                if _facts(modules[index].__dict__, names) != facts:
+                    return None
         except (KeyError, RuntimeError, ValueError):  # a child has gone, or a number has become an array
             return None
-        return modules
+        return modules if all(modules[first] is modules[second] for first, second in self._ties) else None
 
 
 def state_of(modules: Iterable[nn.Module]) -> list[Any]:
@@ -133,7 +154,7 @@ class Bindings:
     def __init__(self, codes: dict[CodeType, dict[str, Any]], modules: list[nn.Module]) -> None:
         self.fault: str | None = None  # names a function that may do what no tape shows
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
-        used = {"forward"}
+        self.names = used = {"forward"}
         for code, home in codes.items():
             names = frozenset(names_in(code))
             used |= names
@@ -152,7 +173,7 @@ class Bindings:
         for name in names & home.keys():
             value = home[name]
             if isinstance(value, ModuleType) or type(value).__name__ == "Namespace":
-                inside = getattr(value, "__name__", "comfy").startswith("comfy")
+                inside = getattr(value, "__name__", "comfy").startswith(("comfy", "torch"))
                 if inside and id(vars(value)) not in seen:
                     self._follow(vars(value), names, seen | {id(vars(value))})
                 continue

@@ -29,7 +29,7 @@ class Recording:
     aliases: dict[int, list[bool]]  # for each input that is written to, the tensors that share its memory
     outcome: journal.Outcome
     tape: Callable[[list[Any], list[Any], Log], Any] | None  # None if the block has to run its own forward
-    run: int  # the sampling run that it was made in
+    run: int | None  # the only sampling run that it is good for
 
     def match(self, block: nn.Module, objects: list[Any]) -> list[Any] | None:
         """The block's modules, if this is what its forward would do."""
@@ -71,6 +71,7 @@ def record(
         return session.options[-1]
 
     with closing(session):
+        unreadable = layout.unreadable(modules)
         state, options_before = state_of(modules), [dict(table) for table in options]
         given = [disguised(value) for value in args], {key: disguised(value) for key, value in kwargs.items()}
         with intercepting():
@@ -88,6 +89,8 @@ def record(
         if state_of(modules) != state or layout.match(block) is None:
             recorder.spoil("they keep something between calls")
         bindings, places = Bindings(session.codes, modules), recorder.places(objects)
+        if named := unreadable & bindings.names:
+            recorder.spoil(f"the state of their {min(named)} cannot be followed")
 
         tape, outcome = None, journal.Outcome(unfused=bindings.fault or recorder.fault)
         if outcome.unfused is None:
@@ -97,5 +100,7 @@ def record(
             outcome = journal.Outcome(gains, visitors, tuple(distrusted.values()))
         written = [index for index, x in enumerate(objects) if any(x is tensors[i] for i in session.written)]
         aliases = {index: _aliases(objects, index) for index in written}
-        recording = Recording(layout, bindings, recorder.premises, aliases, outcome, tape, journal.runs.count)
+        # A refusal is made anew in each run, so that each fuses the same calls.
+        run = journal.runs.count if tape is None or session.relies_on_visitors else None
+        recording = Recording(layout, bindings, recorder.premises, aliases, outcome, tape, run)
         return result, recording, reads, read

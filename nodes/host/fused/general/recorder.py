@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum
@@ -90,6 +91,11 @@ class Recorder(OwnMode):
             for name, tensor in getattr(module, table).items()
             if tensor is not None
         }
+        # One tensor in two places might be two in the next block.
+        owned = (x for module in set(modules) for x in (*module._parameters.values(), *module._buffers.values()))
+        for key, count in Counter(map(id, owned)).items():
+            if count > 1:
+                self._state.pop(key, None)
         self._modules = modules
         # Which of the options' objects a tape is given is known only when it is known which options were read.
         within: list[Any] = []

@@ -59,6 +59,7 @@ class Session(OwnMode):
         self.codes: dict[CodeType, dict[str, Any]] = {}  # all that has been recorded, with its globals
         self.written: set[int] = set()  # the inputs that have been changed in place
         self.last_patch: Step | None = None
+        self.relies_on_visitors = False  # to answer in one form, which those of the next workflow may not
         self._inputs, self._answers = inputs, answers
         self._reversible = True  # whether the block could still start again
         self._last: tuple[Tensor, Input] | None = None  # the last layer's input, which the next may share
@@ -222,7 +223,9 @@ class Session(OwnMode):
         # A patch's answer may take another form at any step. Then the block has to be able to start again.
         if patch and self._reversible:
             self.last_patch = made
-        elif (foreign and known) or (patch and not isinstance(result, Tensor)):
+            return result
+        self.relies_on_visitors |= foreign
+        if (foreign and known) or (patch and not isinstance(result, Tensor)):
             self.recorder.spoil(f"the answer of {toucher(function) if not patch else origin(function)} may change")
         return result
 
