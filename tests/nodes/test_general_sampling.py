@@ -11,9 +11,10 @@ import pytest
 import torch
 from comfy_extras import nodes_nag, nodes_pag, nodes_slg
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.fused import origin
-from support import models, patching, simulated_card, unseen
+from support import blocks, models, patching, simulated_card, unseen
 
 
 @functools.cache
@@ -118,6 +119,17 @@ def test_a_sample_of_the_sweep(name):
     row = fusion_sweep.sweep(name)
     assert row["error"] < (1e-2 if torch.cuda.is_available() else 1e-5)
     assert all(block.is_fused != (name == "HiDream") for block in row["blocks"]) and row["blocks"]  # it routes tokens
+
+
+@pytest.mark.parametrize(("name", "gains"), [("QwenImage", (4, 4, 4, 4)), ("Krea2", (2, 1, 2, 4))])
+def test_a_network_with_a_reference_at_timestep_zero(name, gains, monkeypatch):
+    tiny = fusion_sweep.TINY[name]
+    references = [noise(*tiny.latent).to(blocks.DEVICE)]
+    extras = {"ref_latents": references, "ref_latents_method": "index_timestep_zero"}
+    monkeypatch.setitem(fusion_sweep.TINY, name, tiny._replace(extras=extras))
+    row = fusion_sweep.sweep(name)
+    assert row["error"] < (1e-2 if torch.cuda.is_available() else 1e-5)
+    assert {block.gains for block in row["blocks"]} == {gains}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="simulates a card; the server's tests use the real one")

@@ -123,7 +123,9 @@ def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, tmp_pa
     bench.sample(bench.add(patch, model=bench.load(), backend="dequant"))
     editor.open(bench.nodes)
     editor.run()  # which also draws the next seed
-    editor.shown(patch, r"Last run, in KSampler #\d+:\n[\d.]+ m?s a step, over 2 steps.*Quantized")
+    editor.shown(
+        patch, r"Last run, in KSampler #\d+:\n[\d.]+ m?s a step, over 2 steps.*3 of 3 blocks ran fused.*Quantized"
+    )
     editor.page.screenshot(path=tmp_path / "run.png")
 
     editor.set_widget("KSampler", "steps", 1)
