@@ -3,10 +3,10 @@
 import copy
 import gc
 import operator
-import random
 import threading
 import types
 import weakref
+from random import Random
 
 import comfy.model_management
 import comfy.ops
@@ -20,42 +20,22 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
-from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.fused.general import premises, rules
 from support import blocks, models, unseen
+from support.toy_block import TOKENS, WIDTH, Block, inputs
 from support.unseen import assert_same, outcomes
-
-WIDTH, TOKENS = 64, 12
 
 
 @pytest.fixture(autouse=True)
 def this_file_is_model_code(monkeypatch):
-    monkeypatch.setattr(premises, "TRUSTED", [*premises.TRUSTED, f"{__name__}."])
-
-
-class Block(nn.Module):
-    """Runs `body(self, x, m, ...)`, for tokens x and modulation m."""
-
-    def __init__(self, body):
-        super().__init__()
-        self.body = body
-        self.a, self.b, self.c = (comfy.ops.manual_cast.Linear(WIDTH, WIDTH) for _ in range(3))
-        self.wide = comfy.ops.manual_cast.Linear(2 * WIDTH, WIDTH)
-        self.norm, self.rms = comfy.ops.manual_cast.LayerNorm(WIDTH), comfy.ops.manual_cast.RMSNorm(WIDTH, eps=1e-6)
-
-    def forward(self, *args, **kwargs):
-        return self.body(self, *args, **kwargs)
+    monkeypatch.setattr(premises, "TRUSTED", [*premises.TRUSTED, f"{__name__}.", f"{Block.__module__}."])
 
 
 def made_of(body):
     block = blocks.quantized(Block(body))
     fused.apply(block)
     return block
-
-
-def inputs(seed=0, batch=2):
-    return noise(batch, TOKENS, WIDTH, seed=seed).to(blocks.DEVICE), noise(batch, 1, WIDTH, seed=9).to(blocks.DEVICE)
 
 
 def reasons(block):
@@ -154,7 +134,7 @@ def _step(rng, block, values, m):
 
 
 def random_program(self, x, m, seed):
-    rng, values = random.Random(seed), [x]
+    rng, values = Random(seed), [x]
     for _ in range(14):
         values.append(_step(rng, self, values, m))
         if len(values) > 4:
@@ -432,7 +412,7 @@ def test_attention_can_free_what_it_is_handed_in_containers():
 
 
 def test_the_block_of_another_packs_model_runs_its_own_code(monkeypatch):
-    monkeypatch.setattr(premises, "TRUSTED", premises.TRUSTED[:-1])
+    monkeypatch.setattr(premises, "TRUSTED", premises.TRUSTED[:-2])
     assert fused.apply(blocks.quantized(Block(None))) == ["Fused: nothing."]
 
 

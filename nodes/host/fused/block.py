@@ -107,8 +107,7 @@ def fused_class(block: nn.Module, family: FusedForward | None, general: bool) ->
     # Dynamo runs a frame that it has given up on eagerly, and would then trace the launches below it.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A subclass that someone has derived may override any of what a family's forward stands in for.
-        if family is not None and type(self) is cls:
+        if family is not None:
             result = family.run(self, args, kwargs)
             if result is not NotImplemented:
                 return result
@@ -116,11 +115,14 @@ def fused_class(block: nn.Module, family: FusedForward | None, general: bool) ->
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the stock code itself, and a recording takes in the modules inside its block.
-        if not torch.compiler.is_compiling() and recording.recorder is None:
+        # A subclass that someone has derived may override any of that code, and may be what has called this.
+        if not torch.compiler.is_compiling() and recording.recorder is None and type(self) is cls:
             result = run(self, args, kwargs)
             if result is not NotImplemented:
                 return result
         return stock.forward(self, *args, **kwargs)
 
     cls = subclass(stock, forward)
+    if family is not None:
+        family.guard.watch_subclass(cls, but="forward")  # whoever replaces that one is called first
     return cls

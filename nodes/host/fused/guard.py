@@ -73,7 +73,14 @@ class Guard:
 
     def __init__(self, block: nn.Module) -> None:
         self._code: dict[tuple[Any, str], Any] = {}
+        self._inherited: dict[tuple[Any, str], Any] = {}
         self._details = self._describe(block)
+
+    def watch_subclass(self, cls: type, but: str = "") -> None:
+        """A pack that patches `type(module)` reaches our class in place of ComfyUI's."""
+        stock = vars(cls)["w8a8_stock"]
+        methods = {name: getattr(cls, name) for owner, name in self._code if owner is stock and name != but}
+        self._inherited.update({(cls, name): function for name, function in methods.items()})
 
     def _describe(self, module: nn.Module) -> tuple[Any, ...]:
         """The module's `_Details` as a plain tuple, which Python unpacks faster."""
@@ -81,6 +88,8 @@ class Guard:
             return ()
         cls = stock_class(module)
         self._follow(cls, "forward", cls)
+        if cls is not type(module):
+            self.watch_subclass(type(module))
         methods = {name: function for (owner, name), function in self._code.items() if owner is cls}
         read = {used for f in methods.values() if hasattr(f, "__code__") for used in names_in(f.__code__)}
         read = {name for name in read if not name.startswith("comfy_")}  # flags that loading flips
@@ -124,9 +133,10 @@ class Guard:
     def obstacle(self, block: nn.Module) -> str | None:
         if registry._global_forward_hooks or registry._global_forward_pre_hooks:
             return "every module has a hook"
-        for (owner, name), function in self._code.items():
-            if getattr(owner, name, None) is not function:
-                return f"{owner.__name__}.{name} has been replaced"
+        for functions in (self._code, self._inherited):
+            for (owner, name), function in functions.items():
+                if getattr(owner, name, None) is not function:
+                    return f"{owner.__name__}.{name} has been replaced"
         try:
             # The block's own hooks run anyway, and a forward patched onto it is called instead of ours.
             return _change("the block", block, self._details) if self._details else None

@@ -90,7 +90,7 @@ class GeneralForward:
         self._recordings, self._count = {}, 0
 
     def _find(self, block: nn.Module, preferred: Any, facts: Any, arguments: list[Any], options: list[Any]) -> Any:
-        for reads, by_options in self._recordings.get(facts, {}).items():
+        for reads, by_options in [*self._recordings.get(facts, {}).items()]:  # each GPU's thread may add to it
             objects = arguments.copy()
             recordings = by_options.get(describe_options(options, reads, objects), ())
             for recording in (preferred, *recordings) if preferred in recordings else recordings:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import copy
+import dis
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from .....ops.linear_layers import is_linear
+from ...compat import RUNTIME_STATE
 from ..guard import attributes, is_patched, names_in, stock_class
 from ..origin import origin
 from .signature import CONSTANTS, Unreadable, describe, same_objects
@@ -54,16 +57,31 @@ def is_touched(module: nn.Module) -> bool:
     return "forward" in state and is_patched(module, "forward")
 
 
+def is_stock(module: nn.Module) -> bool:
+    """Whether calling it runs only ComfyUI's code."""
+    home = getattr(stock_class(module).forward, "__globals__", {}).get("__name__", "")
+    return is_trusted(home) and not is_touched(module)
+
+
 def is_transparent(module: nn.Module) -> bool:
     """Whether its forward is recorded. Any other module is called from the tape."""
-    home = getattr(stock_class(module).forward, "__globals__", {}).get("__name__", "")
-    return is_trusted(home) and home != "comfy.ops" and not is_touched(module)
+    # A model's subclass of one of ComfyUI's layers decides at each call whether its weight must be fetched or patched.
+    return is_stock(module) and not hasattr(type(module), "comfy_cast_weights")
 
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list | dict):
         return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
     return isinstance(value, CONSTANTS) or (callable(value) and not isinstance(value, MethodType | nn.Module))
+
+
+def _copied(value: Any) -> Any:
+    """A plain value that later changes to its lists and dicts do not reach."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(map(_copied, value))
+    return value
 
 
 def _facts(state: dict[str, Any], names: Iterable[str]) -> list[Any]:
@@ -81,6 +99,7 @@ class Layout:
     def __init__(self, block: nn.Module) -> None:
         self._parts: list[tuple[Any, ...]] = []
         self._objects: list[tuple[int, list[str], list[Any]]] = []  # a module, its other attributes, and their facts
+        self._empty: list[tuple[int, str, str]] = []  # where a module has None for a child, a weight or a buffer
         self._add(block, -1, "")
         places = same_objects(self.modules(block))
         self._ties = [(first, index) for index, first in enumerate(places) if first != index]
@@ -88,13 +107,16 @@ class Layout:
     def _add(self, module: nn.Module, parent: int, name: str) -> None:
         index, state = len(self._parts), vars(module)
         own = {} if is_linear(module) else {k: v for k, v in attributes(module).items() if not k.startswith("comfy_")}
-        settings = {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in own.items() if _is_plain(v)}
+        settings = {k: _copied(v) for k, v in own.items() if _is_plain(v)}
         size = None
         if is_transparent(module):  # ComfyUI hangs its own attributes on the others as it moves their weights
-            size, settings["training"] = (len(state), len(module._modules)), module.training
+            size = len(state), len(module._modules), len(module._parameters), len(module._buffers)
+            settings["training"] = module.training
             if others := [key for key in own if key not in settings]:
                 self._objects.append((index, others, _facts(state, others)))
         self._parts.append((parent, name, type(module), is_touched(module), settings.items(), size))
+        for table in ("_modules", "_parameters", "_buffers"):
+            self._empty += ((index, table, key) for key, value in state[table].items() if value is None)
         for child_name, child in module._modules.items():
             if child is not None:
                 self._add(child, index, child_name)
@@ -106,9 +128,9 @@ class Layout:
         return modules
 
     def unreadable(self, modules: list[Any]) -> set[str]:
-        """The attributes whose changes would go unseen."""
-        named = ((index, name) for index, names, _ in self._objects for name in names)
-        return {name for index, name in named if Unreadable in _facts(vars(modules[index]), [name])}
+        """The attributes whose changes would go unseen. A tensor there might pass for the argument that it is now."""
+        named = ((name, _facts(vars(modules[index]), [name])) for index, names, _ in self._objects for name in names)
+        return {name for name, facts in named if Unreadable in facts or Tensor in facts or nn.Parameter in facts}
 
     def match(self, block: nn.Module) -> list[Any] | None:
         """The block's modules in order, if it is laid out like this."""
@@ -121,7 +143,12 @@ class Layout:
                 state = module.__dict__
                 if settings and not settings <= state.items():
                     return None
-                if size and size != (len(state), len(state["_modules"])):
+                if size and size != (
+                    len(state),
+                    len(state["_modules"]),
+                    len(state["_parameters"]),
+                    len(state["_buffers"]),
+                ):
                     return None
                 # Most modules are cleared without a call. The block's own hooks run anyway, and a forward that is
                 # patched onto it has called ours.
@@ -130,6 +157,9 @@ class Layout:
                 if suspect and modules and is_touched(module) is not touched:
                     return None
                 modules.append(module)
+            for index, table, name in self._empty:
+                if modules[index].__dict__[table][name] is not None:
+                    return None
             for index, names, facts in self._objects:
                 if _facts(modules[index].__dict__, names) != facts:
                     return None
@@ -148,41 +178,107 @@ def state_of(modules: Iterable[nn.Module]) -> list[Any]:
     return [*facts, *(id(value) for value in objects if isinstance(value, Tensor))]
 
 
+def _functions_in(value: Any) -> Iterator[Any]:
+    """What runs when a value, or an item of it, is called or read."""
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _functions_in(item)
+    elif isinstance(value, partial):
+        yield from _functions_in(value.func)
+    elif isinstance(value, property):
+        yield from _functions_in(value.fget)
+    elif isinstance(value, MethodType):
+        yield from _functions_in(value.__func__)
+    elif isinstance(value, FunctionType):
+        yield value
+    elif callable(value) and not isinstance(value, type | nn.Module):
+        if isinstance(method := type(value).__call__, FunctionType):
+            yield method
+
+
+@lru_cache(1024)
+def _texts_in(code: CodeType) -> frozenset[str]:
+    """Its names and its strings, which may be keys or go to `getattr`."""
+    inner = (_texts_in(value) if isinstance(value, CodeType) else [value] for value in code.co_consts)
+    return frozenset(text for text in chain(code.co_names, *inner) if isinstance(text, str))
+
+
+@lru_cache(1024)
+def _sets_a_global(code: CodeType) -> bool:
+    return any(instruction.opname == "STORE_GLOBAL" for instruction in dis.get_instructions(code))
+
+
+def _is_model_code(module: str) -> bool:
+    return is_trusted(module) and module.partition(".")[0] not in (*_LIBRARIES, "einops") and module != "comfy.ops"
+
+
 class Bindings:
-    """The globals and methods that the recorded code names, such as `optimized_attention` and ComfyUI's flags."""
+    """The globals and methods that the recorded code names, such as `optimized_attention` and ComfyUI's flags.
+
+    A recording sees only the functions that touch a tensor, so those that they name are taken to have run too.
+    """
 
     def __init__(self, codes: dict[CodeType, dict[str, Any]], modules: list[nn.Module]) -> None:
         self.fault: str | None = None  # names a function that may do what no tape shows
+        self.texts: set[str] = set()
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
-        self.names = used = {"forward"}
-        for code, home in codes.items():
-            names = frozenset(names_in(code))
-            used |= names
-            self._follow(home, names, {id(home)})
-        classes = {stock_class(module) for module in modules}
-        self._methods = [
-            (cls, name, value)
-            for cls in classes
-            for name in used
-            if isinstance(value := getattr(cls, name, None), (FunctionType, *CONSTANTS)) and hasattr(cls, name)
-            if name == "forward" or not hasattr(nn.Module, name)
-        ]
+        self._methods: list[tuple[type, str, Any]] = []
+        self._codes, self._queue = set(codes), list(codes.items())
+        # A pack that patches `type(module)` reaches our class in place of ComfyUI's.
+        classes = {cls for module in modules for cls in (type(module), stock_class(module))}
+        self._methods += ((cls, "forward", cls.forward) for cls in classes)
+        inside = [module for module in modules if module is modules[0] or is_transparent(module)]
+        while self._queue:
+            code, home = self._queue.pop()
+            self._follow(home, frozenset(names_in(code)), {id(home)})
+            if _sets_a_global(code):
+                self.fault = "they keep something between calls"
+            for name in _texts_in(code) - self.texts:
+                if not hasattr(nn.Module, name):
+                    self._note_attribute(name, classes, inside)
+            self.texts |= _texts_in(code)
         self._entries = list(self._globals.values())
+
+    def _note_attribute(self, name: str, classes: set[type[nn.Module]], inside: list[nn.Module]) -> None:
+        if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which a `Layout` leaves out
+            self.fault = f"the state of their {name} cannot be followed"
+        for cls in classes:
+            value = getattr(cls, name, None)
+            if hasattr(cls, name) and isinstance(value, (FunctionType, property, *CONSTANTS)):
+                self._methods.append((cls, name, value))
+        for module in inside:
+            shared = getattr(type(module), name, None)
+            if name not in vars(module) and isinstance(shared, list | dict | set):
+                self.fault = f"the state of their {name} cannot be followed"
+            self._note_functions(name, vars(module).get(name, shared))
+
+    def _note_functions(self, name: str, value: Any) -> None:
+        if name in _HARMLESS or name.startswith("optimized_attention"):
+            return
+        for function in _functions_in(value):
+            module = function.__globals__.get("__name__", "")
+            if not (is_trusted(module) or is_ours(module) or module.partition(".")[0] in _LIBRARIES):
+                host = module.startswith("comfy.")
+                self.fault = f"they use {module}.{name}" if host else f"{origin(function)} has replaced {name}"
+            elif _is_model_code(module) and function.__code__ not in self._codes:
+                self._codes.add(function.__code__)
+                self._queue.append((function.__code__, function.__globals__))
 
     def _follow(self, home: dict[str, Any], names: frozenset[str], seen: set[int]) -> None:
         for name in names & home.keys():
             value = home[name]
             if isinstance(value, ModuleType) or type(value).__name__ == "Namespace":
-                inside = getattr(value, "__name__", "comfy").startswith(("comfy", "torch"))
-                if inside and id(vars(value)) not in seen:
+                title = getattr(value, "__name__", "comfy")
+                if title in ("random", "time"):
+                    self.fault = f"they use the module {title}"
+                elif title.startswith(("comfy", "torch")) and id(vars(value)) not in seen:
                     self._follow(vars(value), names, seen | {id(vars(value))})
                 continue
             self._globals[id(home), name] = home, name, value
-            if isinstance(value, FunctionType) and not (name in _HARMLESS or name.startswith("optimized_attention")):
-                module = value.__globals__.get("__name__", "")
-                if not (is_trusted(module) or is_ours(module) or module.partition(".")[0] in _LIBRARIES):
-                    host = module.startswith("comfy.")
-                    self.fault = f"they use {module}.{name}" if host else f"{origin(value)} has replaced {name}"
+            if isinstance(value, list | dict | set) and _is_model_code(home.get("__name__", "")):
+                self.fault = f"the state of {name} cannot be followed"
+            elif isinstance(value, FunctionType | partial | MethodType):
+                self._note_functions(name, value)
 
     def hold(self) -> bool:
         for home, name, value in self._entries:

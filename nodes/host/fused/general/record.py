@@ -16,7 +16,17 @@ from .interception import intercepting
 from .premises import Bindings, Layout, state_of
 from .recorder import Recorder
 from .session import Session
-from .signature import EVERY_KEY, Options, Reads, Unreadable, Watcher, describe_arguments, describe_options, is_alias
+from .signature import (
+    EVERY_KEY,
+    Options,
+    Reads,
+    Unreadable,
+    Watcher,
+    describe,
+    describe_arguments,
+    describe_options,
+    is_alias,
+)
 from .simplify import simplified
 from .tape import Log, function_of, source_of
 
@@ -46,6 +56,20 @@ def _aliases(objects: list[Any], index: int) -> list[bool]:
     return [is_alias(objects[index], x) for x in objects if isinstance(x, Tensor)]
 
 
+class _Contents:
+    """What an option holds now, to any depth."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.facts: list[Any] = []
+        self.objects: list[Any] = []
+        describe(value, self.facts, self.objects)
+
+    def has_changed(self) -> bool:
+        now = _Contents(self.value)
+        return now.facts != self.facts or [*map(id, now.objects)] != [*map(id, self.objects)]
+
+
 def record(
     block: nn.Module,
     args: tuple[Any, ...],
@@ -73,9 +97,11 @@ def record(
     with closing(session):
         unreadable = layout.unreadable(modules)
         state, options_before = state_of(modules), [dict(table) for table in options]
+        contents = {(i, key): _Contents(value) for i, table in enumerate(options) for key, value in table.items()}
         given = [disguised(value) for value in args], {key: disguised(value) for key, value in kwargs.items()}
         with intercepting():
             result = session.run(stock_class(block).forward, block, *given)
+        watcher.write_back()
         uses: set[str] = set()
         result, reads = watcher.real(result), tuple(watcher.reads)
         returned, read = recorder.source(result, uses), describe_options(options_before, reads, objects)
@@ -84,12 +110,17 @@ def record(
         read_after = describe_options(options, reads, objects_after)
         if (facts_after, read_after, [*map(id, objects_after)]) != (facts, read, [*map(id, objects)]):
             recorder.spoil("they change their arguments")
-        if Unreadable in facts or (Unreadable in read and not any(key is EVERY_KEY for _, key in reads)):
+        bindings, places = Bindings(session.codes, modules), recorder.places(objects)
+        # The U-Nets copy every option for their patches, and look into none but those that their code names.
+        copies_all = any(key is EVERY_KEY for _, key in reads)
+        used = [contents[at] for at in reads if at in contents and (not copies_all or at[1] in bindings.texts)]
+        if any(option.has_changed() for option in used):
+            recorder.spoil("they change transformer_options")
+        if Unreadable in facts or any(Unreadable in option.facts for option in used):
             recorder.spoil("they are given an object whose state cannot be followed")
         if state_of(modules) != state or layout.match(block) is None:
             recorder.spoil("they keep something between calls")
-        bindings, places = Bindings(session.codes, modules), recorder.places(objects)
-        if named := unreadable & bindings.names:
+        if named := unreadable & bindings.texts:
             recorder.spoil(f"the state of their {min(named)} cannot be followed")
 
         tape, outcome = None, journal.Outcome(unfused=bindings.fault or recorder.fault)

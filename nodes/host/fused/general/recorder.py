@@ -103,6 +103,8 @@ class Recorder(OwnMode):
             for value in table.values():
                 describe(value, [], within)
         self._given = {id(value): value for value in (*objects, *within)}
+        if not self._given.keys().isdisjoint(self._state):
+            self.spoil("they are given one of their own weights")
         self._arguments = list(objects)
         self._places: dict[int, str] = {}
 
@@ -246,6 +248,9 @@ class Recorder(OwnMode):
             facts, tensors = describe_result(result, given, self._arguments)
             if Unreadable in facts:
                 self.spoil("a patch returns an object that cannot be checked")
+            # The tape could not tell the block's later uses of the one from those of the other.
+            if any(self.knows(x) and not any(x is own for own in given) for x in tensors):
+                self.spoil("a patch or attention returns a tensor that they have already")
             makes = tuple(self._bind(tensor) for tensor in tensors)
             target, outside = (
                 "".join(f"{name}, " for name in makes),

@@ -21,7 +21,7 @@ from ...recording import recording
 from ..origin import frame_origin, origin, toucher
 from ..steps import affine
 from .pending import Cell, Pending, computed, kind_of, tensors_in, terms_of, value_of
-from .premises import is_ours, is_touched, is_transparent, is_trusted
+from .premises import is_ours, is_stock, is_touched, is_transparent, is_trusted
 from .recorder import OwnMode, Recorder, step, unwatched
 from .rules import FLOATS, FOLLOWERS, OPENERS, OPENERS_BY_NAME, PLAIN_TYPES, Rule, normed
 from .signature import Options, is_alias, is_container
@@ -164,7 +164,8 @@ class Session(OwnMode):
         if is_transparent(module):
             return call(*args, **kwargs)
         if is_touched(module) or not (type(module) is QLinear or type(module).forward.__module__ == "comfy.ops"):
-            self.visitors.add(toucher(module))
+            if not is_stock(module):
+                self.visitors.add(toucher(module))
             return self._own(self._call_out, module, given, kwargs, True)
         if not kwargs and given and isinstance(given[0], Tensor) and not _is_unusual():
             if type(module) is QLinear:
@@ -199,6 +200,7 @@ class Session(OwnMode):
 
     def _call_out(self, function: Any, args: Any, kwargs: dict[str, Any], foreign: bool, patch: bool = False) -> Any:
         watcher = self.recorder.watcher
+        watcher.write_back()
         args, kwargs = [watcher.real(x) for x in args], {key: watcher.real(x) for key, x in kwargs.items()}
         if foreign:
             self._last = None

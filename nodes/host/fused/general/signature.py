@@ -29,6 +29,11 @@ def is_container(value: Any) -> bool:
     return type(value).__name__ == "AttentionTensorContainer"
 
 
+def _is_patch(value: Any) -> bool:
+    """Whether a stand-in can take its place. A list of modules is callable too, but it is indexed."""
+    return callable(value) and not hasattr(type(value), "__getitem__")
+
+
 def describe(value: Any, facts: list[Any], objects: list[Any], depth: int = _DEEPEST, callables: bool = True) -> None:
     """Add to `facts` all but the tensors' values, and to `objects` whatever a tape may have to pass on."""
     cls = type(value)
@@ -48,7 +53,7 @@ def describe(value: Any, facts: list[Any], objects: list[Any], depth: int = _DEE
     elif cls is dict:
         facts.append(tuple(value))
         items = value.values()
-    elif callable(value):
+    elif _is_patch(value):
         facts.append(cls if callables else Unreadable)  # only those in plain containers get a stand-in
     elif cls.__module__.startswith(("comfy.ldm.", "comfy.text_encoders.")):  # such as a block's modulation
         names = tuple(vars(value) if hasattr(value, "__dict__") else getattr(cls, "__slots__", ()))
@@ -132,21 +137,43 @@ class Watcher:
         self.reads: dict[tuple[int, Any], None] = {}
         self.watching = True
         self._real: dict[int, tuple[Any, Any]] = {}
+        self._copies: dict[int, Any] = {}  # of the lists and dicts that hold a patch, by the original
+        self._unchanged: list[tuple[Any, Any]] = []  # each of those copies, and what it held
 
     def close(self) -> None:
         self.watching = False
-        self._real.clear()
+        for held in (self._real, self._copies, self._unchanged):
+            held.clear()
+
+    def write_back(self) -> None:
+        """Make the originals follow what the block has done to its copies, before other code sees or changes them."""
+        for copy, before in self._unchanged:
+            if _identities(copy) != _identities(before):
+                self.spoil("they change their arguments")
+                original = self.real(copy)
+                if type(copy) is dict:
+                    original.clear()
+                    original.update({key: self.real(item) for key, item in copy.items()})
+                else:
+                    original[:] = map(self.real, copy)
+        self._unchanged = [(copy, copy.copy()) for copy, _ in self._unchanged]
+        self._copies.clear()
 
     def disguised(self, value: Any, depth: int = _DEEPEST) -> Any:
         """`value` itself, unless there is a callable in it."""
         cls = type(value)
+        if id(value) in self._copies:
+            return self._copies[id(value)]
         if cls in (tuple, list, dict) and depth:
             old = list(value.values() if cls is dict else value)
             new = [self.disguised(item, depth - 1) for item in old]
             if all(first is second for first, second in zip(old, new, strict=True)):
                 return value
             copy = dict(zip(value, new, strict=True)) if cls is dict else cls(new)
-        elif callable(value) and cls is not StandIn:
+            if cls is not tuple:
+                self._copies[id(value)] = copy
+                self._unchanged.append((copy, copy.copy()))
+        elif _is_patch(value) and cls is not StandIn:
             copy = StandIn(value, self._call, self.spoil)
         else:
             return value
@@ -162,6 +189,10 @@ class Watcher:
         if type(value) in (dict, Options):  # one that the block has made, perhaps of options
             dict.update(value, {key: self.real(item) for key, item in dict.items(value)})
         return value
+
+
+def _identities(items: Any) -> list[Any]:
+    return [(key, id(item)) for key, item in (items.items() if type(items) is dict else enumerate(items))]
 
 
 class Options(dict[Any, Any]):

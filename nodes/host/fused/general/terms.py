@@ -46,6 +46,10 @@ def _product(first: Tensor, second: Tensor, offset: float) -> Tensor:
     return torch.addcmul(first, first, second) if offset else first * second
 
 
+def _in_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def _are_halves(left: Tensor, right: Tensor) -> bool:
     width, strides = left.shape[-1], left.stride()
     if (right.shape, right.stride(), right.dtype) != (left.shape, strides, left.dtype) or strides[0] < 2 * width:
@@ -99,7 +103,8 @@ class Input:
             return whole
         shift = None if self.shift is None else _product(self.shift, factor, offset)
         if self.scale is not None:
-            factor, offset = _product(self.scale + self.offset if self.offset else self.scale, factor, offset), 0.0
+            scale = _in_type(self.scale, torch.promote_types(self.scale.dtype, factor.dtype))
+            factor, offset = _product(scale + self.offset if self.offset else scale, factor, offset), 0.0
         return Input(self.x, self.act, self.norm, self.eps, factor, offset, shift)
 
     def _with_other_half(self, other: Tensor) -> Input | None:
@@ -134,10 +139,11 @@ class Input:
         """New memory. A single operation is left to torch."""
         x = self.x.float() if dtype is torch.float32 and self.x.dtype is not dtype else self.x
         if not self.is_composite:
+            scale, shift = (None if v is None else _in_type(v, x.dtype) for v in (self.scale, self.shift))
             if self.norm == "layer":
-                x = functional.layer_norm(x, x.shape[1:], self.scale, self.shift, self.eps)
+                x = functional.layer_norm(x, x.shape[1:], scale, shift, self.eps)
             elif self.norm == "rms":
-                x = functional.rms_norm(x, x.shape[1:], self.scale, self.eps)
+                x = functional.rms_norm(x, x.shape[1:], scale, self.eps)
             elif self.act is not None:
                 x = ACTIVATIONS[self.act].reference(x)
         else:
