@@ -55,7 +55,9 @@ def test_a_subclass_that_a_pack_derives_runs_once():
         forward = of_another_pack("lambda self, x, m: 2 * base.forward(self, x + m, m)", base=type(block))
         block.__class__ = type("Derived", (type(block),), {"forward": forward})
 
-    assert_follows(lambda self, x, m: self.a(self.norm(x)), changing(lambda _: None, derive))
+    block = assert_follows(lambda self, x, m: self.a(self.norm(x)), changing(lambda _: None, derive))
+    [said] = fused.account.blocks(nn.ModuleList([block]))
+    assert said.unfused == "their class has been replaced by Derived"
 
 
 @pytest.mark.parametrize(("name", "part"), [("ltx", "ff"), ("wan_t2v", "self_attn")], ids=["tape", "family"])
@@ -236,6 +238,16 @@ def test_attention_that_hands_back_v_at_first():
             yield block(inputs()[0], {"optimized_attention_override": skip})
 
     assert_follows(body, run)
+
+
+def test_attention_that_is_chosen_at_each_call(monkeypatch):
+    def body(self, x, m):
+        return self.b(attention.optimized_attention_for_device(torch.device("cuda"))(self.a(x), x, x, 1))
+
+    def choose(function):
+        return lambda _: monkeypatch.setattr(attention, "optimized_attention", function)
+
+    assert_follows(body, changing(choose(attention.attention_basic), choose(lambda q, k, v, heads: -v)))
 
 
 def test_a_patch_that_hands_back_what_another_was_given():

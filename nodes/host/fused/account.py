@@ -55,6 +55,8 @@ def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
     name, entry = type(module).__name__, journal.entries.get(module, journal.Entry())
     fused = [outcome for outcome in entry.outcomes if outcome.unfused is None]
     reasons = {outcome.unfused for outcome in entry.outcomes if outcome.unfused is not None}
+    if hasattr(type(module), "w8a8_stock") and stock_class(module) is type(module):
+        reasons.add(f"their class has been replaced by {name}")
     if reasons:
         yield Block(name, unfused=min(reasons))
     elif fused:
