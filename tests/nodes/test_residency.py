@@ -140,6 +140,33 @@ def test_dynamic_vram_casts_only_what_is_neither_in_its_pages_nor_prefetched(sha
 
 
 @on_cpu
+@pytest.mark.parametrize("options", [{}, {"backend": "sparse", "sparse_min_k": 0}])
+def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
+    plain = patch(flux(), **options)
+    expected = [sample(model) for model in (plain, with_lora(plain, DIFF), plain)]
+    comfy.model_management.unload_all_models()
+    offload_to_card(monkeypatch)
+    monkeypatch.setattr(PageTable, "room", plain.model_size() // 2)
+    with monkeypatch.context() as converting:
+        converting.setattr(type(source := flux()), "is_dynamic", lambda _: True)
+        model = patch(source, **options)
+    model, pinned = paged(model, monkeypatch), set()
+    monkeypatch.setattr(comfy.model_management, "pin_memory", lambda t: pinned.add(t.data_ptr()) or True)
+    monkeypatch.setattr(comfy.model_management, "unpin_memory", lambda t: pinned.remove(t.data_ptr()))
+    copied = record_calls(monkeypatch, comfy.pinned_memory, "pin_memory", [])
+    assert torch.equal(sample(model), expected[0])
+    assert not copied
+    assert pinned == {layer.quant.codes.data_ptr() for layer in layers(model).values()}
+    assert torch.equal(sample(with_lora(model, DIFF)), expected[1]) and torch.equal(sample(model), expected[2])
+    model.detach()
+    assert not pinned
+    plain = paged(plain, monkeypatch)  # converted without dynamic VRAM
+    copied = record_calls(monkeypatch, comfy.pinned_memory, "pin_memory", [])
+    sample(plain)
+    assert set(copied) >= set(layers(plain).values())
+
+
+@on_cpu
 def test_a_block_that_comfyui_has_pinned_is_used_as_it_is(monkeypatch):
     offload_to_card(monkeypatch)
     model = paged(patch(flux()), monkeypatch)
