@@ -24,7 +24,7 @@ from comfyui_w8a8.nodes.host.layer import QLinear, revision_of
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.runner import Runner
 from support import models
-from support.patching import fetching_a_block_ahead, flux, layers, patch, sample, sample_with_hook, with_lora
+from support.patching import flux, layers, patch, sample, sample_with_hook, with_lora
 from support.simulated_card import CARD, PageTable, offload_to_card, paged
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
@@ -131,11 +131,11 @@ def test_dynamic_vram_casts_only_what_is_neither_in_its_pages_nor_prefetched(sha
     model, casts = paged(model, monkeypatch), quantized_casts(monkeypatch)
     assert torch.equal(sample(model, steps=3), expected)
     plain = casts()
-    assert (plain == len(layers(model))) == (share == 1)
-    with fetching_a_block_ahead(model, CARD):
-        assert torch.equal(sample(model, steps=3), expected)
-    evicted = (plain - len(layers(model))) // 2
-    assert casts() - plain < 3 * evicted if evicted else casts() == plain
+    evicted = sum(compat.evicted_bytes(layer) is not None for layer in layers(model).values())
+    assert (evicted > 1) == (share < 1)
+    assert plain == len(layers(model)) + bool(evicted)  # the second step's first shows that the order repeats
+    assert torch.equal(sample(model, steps=3), expected)
+    assert casts() - plain == evicted + bool(evicted) and residency.prefetched_bytes(CARD) == 0
     assert model.model.dynamic_vbars[CARD].pins == 0
 
 
