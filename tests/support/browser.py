@@ -99,10 +99,22 @@ class Editor:
         self.load(workflow)
         self.page.evaluate("async () => { await app.loadGraphData(app.rootGraph.serialize()) }")
 
+    def search(self, words, x, y):
+        """Double-clicks the empty canvas and types. A dialog that is still fading out swallows the clicks."""
+        from playwright.sync_api import TimeoutError
+
+        box = self.page.get_by_role("combobox", name="Add a node")
+        self.page.get_by_role("dialog").wait_for(state="hidden")
+        for _ in range(3):
+            self.page.mouse.dblclick(x, y)
+            with contextlib.suppress(TimeoutError):
+                box.wait_for(timeout=15_000)
+                break
+        box.fill(words)
+
     def add_by_search(self, words, title, x, y):
-        """Double-clicks the empty canvas, searches, and puts the node down there."""
-        self.page.mouse.dblclick(x, y)
-        self.page.get_by_role("combobox", name="Add a node").fill(words)
+        """Searches, and puts the node down there."""
+        self.search(words, x, y)
         self.page.get_by_role("option", name=title).first.click()
         self.page.get_by_role("dialog").wait_for(state="hidden")
         self.page.mouse.move(x, y, steps=4)

@@ -209,9 +209,9 @@ def test_a_taller_node_gives_its_room_to_the_report(editor, bench, tmp_path):
 @pytest.mark.parametrize("words", ["int8", "quantization"])
 def test_search_finds_the_patch_node_near_the_top(editor, words):
     editor.load({})
-    editor.page.mouse.dblclick(700, 500)
-    editor.page.get_by_role("combobox", name="Add a node").fill(words)
+    editor.search(words, 700, 500)
     editor.page.get_by_role("option", name="W8A8 Patch Model").first.wait_for()
     first = editor.page.get_by_role("option").all_text_contents()[:5]
     editor.page.keyboard.press("Escape")
+    editor.page.get_by_role("dialog").wait_for(state="hidden")
     assert any("W8A8 Patch Model" in text for text in first), first
