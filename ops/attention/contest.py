@@ -5,12 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...kernels.attention.table import ATTENTION, Attention
-from ...kernels.runtime.device import is_nearly_full, is_out_of_memory
+from ...kernels.runtime.device import is_capturing, is_nearly_full, is_out_of_memory
 from ...kernels.runtime.log import log
 from ...kernels.runtime.memory import unrecorded
 from .. import search
@@ -20,6 +21,27 @@ _SHORTEST = 512
 _MOST_TOKENS, _MOST_ROWS = 1 << 15, 1 << 18  # of what is timed: a side of the scores, and heads times tokens
 CALLS_A_LENGTH = 400  # the calls that share the cost of a new length, as 20 blocks do in 20 steps
 _AGREEMENT = 0.05
+_MOST_CHOICES = 8192
+_Choice = TypeVar("_Choice")
+
+
+def chosen_once(
+    choices: dict[tuple[Any, ...], _Choice],
+    choose: Callable[[Attention, torch.device, Rival], _Choice],
+    problem: Attention,
+    device: torch.device,
+    default: Rival,
+) -> _Choice:
+    """What `choose` gives, kept in `choices`. A choice made during graph capture was not timed, so it is not kept."""
+    key = problem, device, default.name
+    if key in choices:
+        return choices[key]
+    choice = choose(problem, device, default)
+    if len(choices) >= _MOST_CHOICES:
+        choices.clear()
+    if not is_capturing(device):
+        choices[key] = choice
+    return choice
 
 
 def is_short(problem: Attention) -> bool:

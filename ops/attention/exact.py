@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.backends import cuda
 
 from ...kernels.attention.table import Attention
-from ...kernels.runtime.device import card, is_capturing, is_out_of_memory
+from ...kernels.runtime.device import card, is_out_of_memory
 from ...kernels.runtime.log import warn_once
 from .call import Call, Rival
-from .contest import is_short, winner
+from .contest import chosen_once, is_short, winner
 
-_MOST_CHOICES = 8192
 _choices: dict[tuple[Any, ...], Rival | None] = {}
 
 
@@ -77,15 +76,7 @@ def _fastest(problem: Attention, device: torch.device, default: Rival) -> Rival 
 
 def exact_kernel(problem: Attention, device: torch.device, default: Rival) -> Rival:
     """`default` is the caller's own 16-bit attention, which takes any call."""
-    key = problem, device, default.name
-    if key in _choices:
-        return _choices[key] or default
-    chosen = _fastest(problem, device, default)
-    if len(_choices) >= _MOST_CHOICES:
-        _choices.clear()
-    if not is_capturing(device):
-        _choices[key] = chosen
-    return chosen or default
+    return chosen_once(_choices, _fastest, problem, device, default) or default
 
 
 def exact_attention(call: Call, default: Rival = TORCH_DEFAULT) -> tuple[Tensor, str]:

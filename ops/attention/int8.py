@@ -10,14 +10,13 @@ from torch import Tensor
 
 from ...kernels.attention.passes import TwoPasses
 from ...kernels.attention.table import ATTENTION, Attention
-from ...kernels.runtime.device import card, is_capturing
+from ...kernels.runtime.device import card
 from ...kernels.runtime.reasons import Reason
 from ..select import NoKernelError, Selection, select
 from .call import Call, Rival
-from .contest import is_short, winner
+from .contest import chosen_once, is_short, winner
 from .exact import attend_with, exact_kernel
 
-_MOST_CHOICES = 8192
 _choices: dict[tuple[Any, ...], Selection | str] = {}
 
 
@@ -44,16 +43,7 @@ def int8_kernel(call: Call, default: Rival, half_pv: bool = False) -> Selection 
         return "the mask differs between queries or heads"
     if call.k.shape != call.v.shape:
         return "values and keys differ in width"
-    problem, device = call.problem._replace(half_pv=half_pv), call.q.device
-    key = problem, device, default.name
-    choice = _choices.get(key)
-    if choice is None:
-        choice = _choose(problem, device, default)
-        if len(_choices) >= _MOST_CHOICES:
-            _choices.clear()
-        if not is_capturing(device):
-            _choices[key] = choice
-    return choice
+    return chosen_once(_choices, _choose, call.problem._replace(half_pv=half_pv), call.q.device, default)
 
 
 def _choose(problem: Attention, device: torch.device, default: Rival) -> Selection | str:
