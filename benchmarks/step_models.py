@@ -13,6 +13,7 @@ from typing import Any
 from unittest import mock
 
 import comfy.memory_management
+import comfy.model_detection
 import comfy.model_management
 import comfy.ops
 import comfy.sd
@@ -100,7 +101,7 @@ ANIMA = Architecture(
     dict(max_img_h=240, max_img_w=240, max_frames=128, in_channels=16, out_channels=16, patch_spatial=2,
          patch_temporal=1, model_channels=2048, num_blocks=28, num_heads=16, pos_emb_cls="rope3d",
          use_adaln_lora=True),
-    (1, 16, 1, 128, 128), (512, 1024), cfg=1.01)
+    (1, 16, 1, 128, 128), (512, 1024), cfg=1.01, shallow=dict(num_blocks=2))
 # 21 blocks that do what MOSS-Image's do, at its widths, in a Flux.2 with one double block to take the inputs.
 MOSS = replace(KLEIN, config=KLEIN.config | dict(depth=1, depth_single_blocks=21), building=step_workflows.moss_blocks)
 FLUX_512 = replace(FLUX, latent=(1, 16, 64, 64))
@@ -147,7 +148,10 @@ def _state_dict(architecture: Architecture, device: torch.device) -> dict[str, T
 
 
 def _load(architecture: Architecture, weights: dict[str, Tensor], home: torch.device, **options: Any) -> Any:
-    with home, architecture.building():
+    detect, depth = comfy.model_detection.detect_unet_config, {k: architecture.config[k] for k in architecture.shallow}
+    # ComfyUI takes Anima's depth from its width, and would leave a shorter model's other blocks without weights.
+    detection = mock.patch.object(comfy.model_detection, "detect_unet_config", lambda *a, **k: detect(*a, **k) | depth)
+    with home, architecture.building(), detection:
         return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": DTYPE, "offload_device": home} | options)
 
 

@@ -41,7 +41,7 @@ def _family(name, change):
 
 
 def _llama(s, _):
-    table = llama.precompute_freqs_cis(128, torch.arange(20)[None], 10000.0, device=s.device)
+    table = llama.precompute_freqs_cis(128, torch.arange(20, device=s.device)[None], 10000.0, device=s.device)
     attend = llama.optimized_attention_for_device(s.device, small_input=True)
     return (s.tokens(20, WIDTH),), dict(freqs_cis=table, optimized_attention=attend)
 
@@ -80,6 +80,7 @@ CASES = {
     "qwen_reference": _family("qwen", lambda s, img, txt, mask, temb, table: (
         (img, txt, mask, _twice(temb), table), dict(timestep_zero_index=10))),
     "krea_reference": _family("krea", lambda s, x, vec, *rest: ((x, _twice(vec), *rest), dict(timestep_zero_index=10))),
+    "sdxl": _family("sdxl", lambda s, _, text: ((s.normal(2, WIDTH, 4, 6), text), {})),  # tokens enough for INT8
     "hunyuan_i2v": _family("flux_single", lambda s, x, vec, *rest: (
         (x, s.normal(2, 2, WIDTH), *rest), dict(modulation_dims=[(0, 4, 0), (4, None, 1)]))),
 }
