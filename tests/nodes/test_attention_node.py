@@ -119,9 +119,9 @@ def test_before_or_after_the_patch_with_a_lora_fused_and_offloaded():
     expected = sample(before)
     assert torch.equal(sample(after), expected)
     assert 0 < relative_error(expected, sample(with_lora(patch(model), lora))) < 0.03
-    with replaced(FusedForward, "_require_no_patches", noting), vram_budget(1 << 20):
+    with replaced(FusedForward, "run", noting), vram_budget(1 << 20):
         assert relative_error(sample(attend(with_lora(patch(flux()), lora))), expected) < 0.03
-    assert len(fused) == 6
+    assert [result is not NotImplemented for result in fused] == [True] * 6
     assert "6 of 6" in account(before) and list(last_run(after).errors()) == BLOCKS
 
 
