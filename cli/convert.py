@@ -1,7 +1,7 @@
 """Quantize a model file, or rewrite another tool's INT8 file in ComfyUI's layout.
 
 Works a layer at a time, and DST appears only once it is whole. Stock ComfyUI opens a dense
-INT8 diffusion model, T5-XXL or language model; sparse, block and low-bit files need W8A8Loader.
+INT8 diffusion model, T5-XXL or language model; sparse, block and low-bit files need this pack.
 A SRC that is already INT8 or scaled FP8 keeps its codes and its float layers, unless
 --requantize is given. A GGUF SRC is decoded and quantized, and needs the gguf package.
 
@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("situ", "accepted so that options carry over; it does not change the file", "MODE")
     option("sparse-min-k", "with sparse, do not prune layers with fewer input features", "N")
     option("sparse-fraction", "with sparse, the share of the eligible work to prune", "SHARE")
-    add("--calibration", type=Path, metavar="FILE", help="activation statistics, from save_calibration() in Python")
+    add("--calibration", type=Path, metavar="FILE", help="a file from W8A8 Save Calibration or save_calibration()")
     option("sparse-rank", "with sparse and a calibration, the rank of each pruned layer's correction", "N")
     option("quality-target", "with a calibration, keep sensitive layers safer until this SNR is reached", "DB")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from comfy_api.latest import io
 
 from ..ops.convert.options import Options
+from .host.linears import float32_notes
 from .host.patching import patch_model
 from .options import CATEGORY, option_inputs, report_output, report_socket
 
@@ -30,6 +30,5 @@ class W8A8Patch(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, model: Any, **widgets: Any) -> io.NodeOutput:
         patched, report = patch_model(model, Options.of(**widgets))
-        if model.model_dtype() == torch.float32:
-            report.notes.append("ComfyUI holds this model in float32, so the size before can be more than its file's.")
+        report.notes += float32_notes(model, report)
         return report_output(patched, report)

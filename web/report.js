@@ -82,7 +82,7 @@ function recordRun(job, { token, lines, node }) {
   if (!sampler) return;
   const kept = [...(runs.get(token) ?? [])].filter(([, run]) => run.current);
   const title = `${sampler.title} #${id}`;
-  const run = { lines: lines.map(withTitles), title, sampling: sampler.sampling, current: !sampler.unknown };
+  const run = { lines, title, sampling: sampler.sampling, current: !sampler.unknown };
   runs.set(token, new Map([...kept, [sampler.key, run]].filter(([, each]) => each.lines.length)));
 }
 
@@ -108,13 +108,8 @@ function refresh() {
   }
 }
 
-// Messages also serve the command line, so they name nodes by id. On screen, nodes go by their titles.
-function withTitles(text) {
-  return text.replace(/(?<= )W8A8[A-Z]\w+(?![\w/]|\.\w)/g, (id) => LiteGraph.registered_node_types[id]?.title ?? id);
-}
-
 function record(target, text, token) {
-  if (target?.settings || target?.unknown) reports.set(target.key, { text: withTitles(text), token, settings: target.settings, current: true });
+  if (target?.settings || target?.unknown) reports.set(target.key, { text, token, settings: target.settings, current: true });
 }
 
 function setCurrent(targets, current) {
@@ -192,7 +187,7 @@ app.registerExtension({
     for (const path of paths()) {
       const text = outputs[executionId(path)]?.text ?? outputs[`${path.at(-1).graph.id}:${path.at(-1).id}`]?.text;
       if (!text || reports.has(keyOf(path))) continue;
-      reports.set(keyOf(path), { text: withTitles(text.join("\n")), settings: settingsOf(path), current: false });
+      reports.set(keyOf(path), { text: text.join("\n"), settings: settingsOf(path), current: false });
     }
     refresh();
   },

@@ -12,6 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor, TensorCoreFP8Layout, TensorWis
 from torch import Tensor
 
 from ...ops.convert.layers import LayerInfo, LayerSource, Placement, StoredCodes
+from ...ops.convert.report import Report
 from ...ops.device_types import device_holds
 from ...ops.linear_layers import linear_layers
 from ...ops.weights import QuantWeight, WeightFormat
@@ -72,6 +73,12 @@ def weight_bytes(layer: Any) -> int:
     if isinstance(weight, QuantizedTensor):
         return sum(tensor.nbytes for tensor in weight.state_dict().values())
     return 0 if weight is None else int(weight.nbytes)
+
+
+def float32_notes(patcher: Any, report: Report) -> list[str]:
+    if patcher.model_dtype() != torch.float32 or report.packed_bytes:
+        return []
+    return ["ComfyUI holds this model in float32, so the size before can be more than its file's."]
 
 
 def is_flagged_fp8(layer: Any) -> bool:

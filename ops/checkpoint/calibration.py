@@ -47,7 +47,7 @@ def save_calibration(calibration: Calibration, path: Path | str, *, overwrite: b
 def load_calibration(path: Path | str) -> Calibration:
     file = open_tensor_file(path)
     if _KEY not in file.metadata:
-        raise CheckpointError(path, "is not a calibration; make one with calibrate() and save_calibration()")
+        raise CheckpointError(path, "is not a calibration; make one with W8A8 Save Calibration or save_calibration()")
     try:
         header = parse_json_object(file.metadata[_KEY])
     except ValueError as error:

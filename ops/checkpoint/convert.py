@@ -89,7 +89,7 @@ def convert_file(
     if guarded:
         report.warn(
             "This model has diffusers names, and stock ComfyUI drops the scales when it renames those. "
-            "For a file that it opens, pass the model through W8A8Loader and W8A8Save."
+            "For a file that it opens, pass the model through W8A8 Load Diffusion Model and W8A8 Save Model."
         )
     with conversion.reading_ahead(device or placement.home):
         saved = save_model(

@@ -48,7 +48,7 @@ def open_gguf(path: Path) -> TensorFile:
         raise CheckpointError(
             path,
             "this is a text or image encoder under llama.cpp's names. Load a text encoder with ComfyUI-GGUF's "
-            "CLIP loader, and pass it through W8A8PatchCLIP",
+            "CLIP loader, and pass it through W8A8 Patch Text Encoder",
         )
     return TensorFile(path, entries, metadata, {path: stamp}, mappable=False, stock_opens=False)
 

@@ -35,7 +35,7 @@ class Saved:
     size: int
     pack_layers: int  # how many layers are in this pack's layout
     kind: ModelKind = DIFFUSION
-    loader: str = "W8A8Loader"
+    loader: str = "W8A8 Load Diffusion Model"
 
     @property
     def stock(self) -> Stock:

@@ -16,12 +16,14 @@ class ModelKind(NamedTuple):
     remedy: str = "Use the float file"
 
 
-DIFFUSION = ModelKind("a diffusion model", Stock.OPENS, "Use W8A8Loader or w8a8 convert")
+DIFFUSION = ModelKind("a diffusion model", Stock.OPENS, "Use W8A8 Load Diffusion Model or w8a8 convert")
 LARGE_ENCODER = ModelKind("a T5-XXL or language-model text encoder", Stock.OPENS, "Use w8a8 convert")
 UNKNOWN = ModelKind("a model of unknown kind", Stock.UNKNOWN, DIFFUSION.remedy)
 _UNLISTED = ModelKind("a diffusion model under names that ComfyUI may not know", Stock.UNKNOWN, DIFFUSION.remedy)
 _SMALL_ENCODER = ModelKind(
-    "a CLIP, BERT or small T5 text encoder", Stock.MISREADS, "Load the float file and pass it through W8A8PatchCLIP"
+    "a CLIP, BERT or small T5 text encoder",
+    Stock.MISREADS,
+    "Load the float file and pass it through W8A8 Patch Text Encoder",
 )
 _CONTROL = ModelKind("a ControlNet or model patch", Stock.MISREADS)
 

@@ -45,11 +45,11 @@ def describe(losses: Sequence[Loss]) -> tuple[list[str], list[str]]:
     if some := by("magnitude"):
         warnings.append(
             f"Pruned {_layers(some)} by magnitude, with no calibration. The picture will suffer."
-            f"{_errors('weight error', some)} Connect W8A8Calibrate, lower sparse_fraction, or use backend auto."
+            f"{_errors('weight error', some)} Connect W8A8 Calibrate, lower sparse_fraction, or use backend auto."
         )
     if some := by("second order"):
         warnings.append(
-            f"Pruned {_layers(some)} with the calibration. The picture will change: check it with W8A8Compare."
+            f"Pruned {_layers(some)} with the calibration. The picture will change: check it with W8A8 Compare."
             + _errors("output error a layer", some)
         )
     if some := by("unreached"):

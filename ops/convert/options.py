@@ -80,9 +80,9 @@ class Options:
             raise ValueError(f"quality_target must be between 0 (off) and 100 dB, not {self.quality_target!r}.")
         if not isinstance(self.calibration, Calibration | None):
             kind = type(self.calibration).__name__
-            raise ValueError(f"calibration must come from W8A8Calibrate or calibrate(), not be a {kind}.")
+            raise ValueError(f"calibration must come from W8A8 Calibrate or calibrate(), not be a {kind}.")
         if self.quality_target and self.calibration is None:
-            raise ValueError("quality_target needs a calibration: connect W8A8Calibrate, or set it to 0.")
+            raise ValueError("quality_target needs a calibration: connect W8A8 Calibrate, or set it to 0.")
         usable = ("auto", *SCHEMES[self.scheme].backends)
         if self.backend not in usable:
             raise ValueError(

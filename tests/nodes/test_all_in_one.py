@@ -114,7 +114,7 @@ def test_a_checkpoint_is_loaded_and_saved_for_the_stock_loader(sdxl, folder):
 def test_a_packed_network_and_an_encoder_that_comfyui_would_misread(sdxl, folder):
     model, clip, vae, _ = load(folder.write(sdxl), scheme="int4_weight")
     saved, message = save(folder, model, clip=clip, vae=vae)
-    assert "Only W8A8CheckpointLoader opens it" in message
+    assert "Only W8A8 Load Checkpoint opens it" in message
     parts, _ = layouts.scaled(sdxl[f"{FC1}.weight"].float(), layouts.NATIVE)
     state = load_file(saved) | {f"{FC1}.{word}": part for word, part in parts.items()}
     state["first_stage_model.vae_shift"] = torch.tensor(torch.nan)

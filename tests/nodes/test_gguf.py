@@ -113,7 +113,7 @@ def test_a_truncated_file_is_refused(length, folder):
 
 def test_other_causes_are_named(folder, monkeypatch):
     path, _ = write(folder, state={"token_embd.weight": torch.ones(4, 256)})
-    with pytest.raises(CheckpointError, match="W8A8PatchCLIP"):
+    with pytest.raises(CheckpointError, match="W8A8 Patch Text Encoder"):
         summarize(path)
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(CheckpointError, match="pip install gguf"):

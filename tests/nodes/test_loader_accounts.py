@@ -1,5 +1,8 @@
 """The loader and the save node on shards, on tensors that the model lacks or ignores, and on FP8's special cases."""
 
+import re
+
+import comfy.model_management
 import comfy.sd
 import comfy.utils
 import pytest
@@ -8,6 +11,7 @@ import torch
 from comfyui_w8a8.nodes import save
 from comfyui_w8a8.nodes.patch import W8A8Patch
 from comfyui_w8a8.ops.checkpoint.container import CheckpointError
+from comfyui_w8a8.ops.convert.report import format_bytes
 from support import files, layouts, models
 from support.models import relative_error
 from support.patching import layers, patch, sample
@@ -34,6 +38,20 @@ def test_any_shard_loads_the_whole_model(layout, flux, folder):
     paths[2].unlink()
     with pytest.raises(CheckpointError, match=f"lacks {paths[2].name}"):
         folder.load(paths[0])
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize("held", [torch.bfloat16, torch.float32])
+def test_the_loader_and_the_patch_node_give_one_file_the_same_sizes(stored, held, flux, folder, monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "unet_dtype", lambda *_, **__: held)
+    state = {key: value.to(stored) for key, value in flux.items()}
+    reports = folder.load(folder.write(state))[1], W8A8Patch.execute(files.stock(state)).result[1]
+
+    loaded, patched = (
+        [line for line in text.splitlines() if re.search("Weights:|size before", line)] for text in reports
+    )
+    assert loaded == patched and len(loaded) == 1 + (held == torch.float32)
+    assert loaded[0].startswith(f"Weights: {format_bytes(files.stock(state).model_size())} ->")
 
 
 @pytest.mark.parametrize("diffusers", [False, True])

@@ -57,7 +57,7 @@ def test_text_encoders(encoder, folder, capsys):
     status = main(["convert", str(folder.write({f"{name}.weight": w.half()} | others)), str(target)])
     out, err = capsys.readouterr()
     assert (status == 0) == target.exists() == ("Stock ComfyUI opens it" in out) == opens
-    assert opens or "W8A8PatchCLIP" in err
+    assert opens or "W8A8 Patch Text Encoder" in err
     if encoder == "clip_l":
         report = W8A8PatchCLIP.execute(clip, exclude="*").result[1]
         assert report.startswith(f"Warning: ComfyUI's loader has misread the quantized layers of {quantized.name}")

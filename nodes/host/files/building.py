@@ -85,6 +85,13 @@ def fill(layer: Any, weight: Tensor, dynamic: bool) -> None:
     comfy.utils.set_attr_param(layer, "weight", weight)
 
 
+def stock_bytes(layer: Any, weight: FileWeight, dynamic: bool) -> int:
+    """What ComfyUI's loader would hold of the weight, which is what the patch node counts as its size before."""
+    if dynamic or isinstance(weight, StoredLayer) or weight.packing:
+        return weight.file_bytes
+    return int(weight.numel * layer.weight_comfy_model_dtype.itemsize)
+
+
 def _build(checkpoint: Checkpoint, sources: dict[str, FileWeight], real: Collection[str]) -> tuple[Any, _Loaded]:
     state = {key: entry.keep() for key, entry in checkpoint.tensors.items() if key not in sources}
     given = {key: _tensor_for(source, key in real) for key, source in sources.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ from ....ops.convert.pipeline import Conversion
 from ....ops.convert.report import Report
 from ....ops.text import examples
 from ..copy_tree import clone_onto, copy_tree
-from ..linears import describe, linears, loaded_source
+from ..linears import describe, float32_notes, linears, loaded_source
 from ..patcher import adopt
 from ..patching import convert_layers, placement
 from ..progress import Progress, conversion_device, may_pin
-from .building import build, fill
+from .building import build, fill, stock_bytes
 from .renaming import find_network
 
 
@@ -78,11 +78,13 @@ def load_network(
     replacements, report = convert_layers(patcher, conversion, leave)
     # A copy, because the model may also hold a layer outside its tree, and would run that with its placeholder.
     patcher = clone_onto(patcher, copy_tree(patcher.model, replacements)[id(patcher.model)])
-    report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after
+    pairs: Iterable[tuple[Any, Any]] = replacements.items()  # as on the patch node, a bias counts as it came
+    cast = sum(new.bias.nbytes - old.bias.nbytes for old, new in pairs if old.bias is not None)
+    report.other_bytes = comfy.model_management.module_size(patcher.model) - report.bytes_after - cast
     compare_sizes(report, network.packed_bytes)
     patcher.cached_patcher_init = load_model, (str(path), options, requantize), 0  # names the file for W8A8Save
     patcher = adopt(patcher, options, report)
-    report.notes += cache_notes
+    report.notes += float32_notes(patcher, report) + cache_notes
     return patcher, report
 
 
@@ -139,7 +141,8 @@ def _plan(
             continue
         weights[layer] = (network.layers.get(key) or network.tensors[key]) if key else _zeros(layer.weight.shape)
         obstacle = info.obstacle or network.stay_float.get(key, "")
-        sources.append(file_source(info._replace(obstacle=obstacle), weights[layer], where))
+        source = file_source(info._replace(obstacle=obstacle), weights[layer], where)
+        sources.append(source._replace(nbytes=stock_bytes(layer, weights[layer], patcher.is_dynamic())))
     conversion = file_conversion(network, sources, options, requantize, "Turning on requantize")
     for name, plan in conversion.plans.items():
         if keys.get(layers[name]) == "":

@@ -42,17 +42,17 @@ def save_patcher(patcher: Any, path: Path, clip: Any = None, vae: Any = None) ->
     """The file, and warnings. The model is unloaded, and otherwise left as it is."""
     quantized = quantized_layers(patcher.model.diffusion_model)
     if not quantized:
-        raise ValueError("W8A8: this model has no W8A8 layers to save. Pass it through W8A8Patch or W8A8Loader first.")
+        raise ValueError("W8A8: this model has no W8A8 layers to save. Pass it through W8A8 Patch Model first.")
     if patcher.injections or patcher.weight_wrapper_patches:
         raise ValueError(
             "W8A8: this model has a patch that acts only while it runs, such as a bypass LoRA, and a file cannot hold "
-            "it. Use the plain LoRA loader on the way to W8A8Save."
+            "it. Use the plain LoRA loader on the way to W8A8 Save Model."
         )
     metadata, warnings = _source_metadata(patcher)
     make_pristine(patcher)
     clip_state, vae_state = clip and _clip_state(clip), vae and _vae_state(vae)
     if clip and quantized_layers(clip.patcher.model):
-        warnings.append("The text encoder was saved in float16. Pass it through W8A8PatchCLIP again after loading.")
+        warnings.append("The text encoder was saved in float16. Use W8A8 Patch Text Encoder again after loading.")
     # The marks go inside the prefix for a diffusion model loader, and beside it for a checkpoint loader.
     marks = _sampling_marks(patcher.model)
     state = _state(patcher, quantized) | marks
@@ -61,7 +61,7 @@ def save_patcher(patcher: Any, path: Path, clip: Any = None, vae: Any = None) ->
     layers = {key: partial(_baked, patcher, item) for key, item in state.items() if isinstance(item, _Layer)}
     tensors = {key: item if callable(item) else item.detach for key, item in state.items() if key not in layers}
     saved = save_model(path, tensors, layers, metadata, step=Progress(len(state)).step)
-    return replace(saved, loader="W8A8CheckpointLoader") if clip or vae else saved, warnings
+    return replace(saved, loader="W8A8 Load Checkpoint") if clip or vae else saved, warnings
 
 
 class _Layer(str):
