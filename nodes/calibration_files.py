@@ -9,11 +9,9 @@ import folder_paths
 from comfy_api.latest import io, ui
 
 from ..ops.checkpoint.calibration import load_calibration, save_calibration
-from ..ops.checkpoint.container import CheckpointError
 from ..ops.convert.report import format_bytes
 from ..ops.text import printable_lines
-from .host.files.saving import output_path
-from .host.written import files_lost, named, remember_file
+from .host.written import files_lost, output_path, remember_file
 from .options import CATEGORY, Calibration
 
 _FOLDER = "w8a8_calibrations"
@@ -55,10 +53,7 @@ class W8A8SaveCalibration(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, calibration: Any, filename_prefix: str) -> io.NodeOutput:
-        try:
-            path = output_path(named(filename_prefix))
-        except OSError as error:  # ComfyUI makes the folder
-            raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
+        path = output_path(filename_prefix)
         save_calibration(calibration, path)
         remember_file(path)
         lines = [f"Wrote {path} ({format_bytes(path.stat().st_size)})."]

@@ -7,11 +7,10 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..kernels.runtime.log import log
-from ..ops.checkpoint.container import CheckpointError
 from ..ops.checkpoint.writer import check_target
 from ..ops.text import printable
-from .host.files.saving import output_path, save_patcher
-from .host.written import files_lost, named, remember_file
+from .host.files.saving import save_patcher
+from .host.written import files_lost, output_path, remember_file
 from .options import CATEGORY
 
 _DEFAULT_PREFIX = "diffusion_models/W8A8"
@@ -50,10 +49,7 @@ class W8A8Save(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, model: Any, filename_prefix: str, clip: Any = None, vae: Any = None) -> io.NodeOutput:
         if (clip or vae) and filename_prefix == _DEFAULT_PREFIX:
             filename_prefix = "checkpoints/W8A8"  # where checkpoint loaders look
-        try:
-            path = output_path(named(filename_prefix))
-        except OSError as error:  # ComfyUI makes the folder
-            raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
+        path = output_path(filename_prefix)
         check_target(path, overwrite=False)
         saved, warnings = save_patcher(model, path, clip, vae)
         remember_file(path)

@@ -5,16 +5,28 @@ from __future__ import annotations
 from collections import Counter
 from pathlib import Path
 
+import folder_paths
 from comfy_execution.utils import get_executing_context
+
+from ...ops.checkpoint.container import CheckpointError
 
 _last_file: dict[str | None, Path] = {}
 _losses: Counter[str | None] = Counter()
 
 
-def named(filename_prefix: str) -> str:
-    """ComfyUI would take a prefix that is only a folder for a name, and write beside that folder."""
-    prefix = filename_prefix.strip()
-    return f"{prefix}W8A8" if prefix.endswith(("/", "\\")) else filename_prefix
+def output_path(filename_prefix: str) -> Path:
+    """The next free name under ComfyUI's output folder, numbered as its own save nodes do."""
+    root = folder_paths.get_output_directory()
+    prefix = filename_prefix.strip().replace("\\", "/")
+    if prefix.endswith("/"):  # ComfyUI would take the folder for a name, and write beside it
+        prefix += "W8A8"
+    try:
+        if not prefix or not Path(root, prefix + "_").resolve().is_relative_to(Path(root).resolve()):
+            raise ValueError(f"W8A8: filename_prefix must be a name inside the output folder, not {filename_prefix!r}.")
+        folder, name, counter, *_ = folder_paths.get_save_image_path(prefix, root)
+    except OSError as error:  # ComfyUI makes the folder
+        raise CheckpointError(filename_prefix, f"cannot be used as filename_prefix ({error.strerror})") from error
+    return Path(folder, f"{name}_{counter:05}_.safetensors")
 
 
 def _node_id() -> str | None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import comfy.model_base
 import comfy.utils
-import folder_paths
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
@@ -26,16 +25,6 @@ from ..patcher import source_recipe
 from ..progress import Progress
 
 _NETWORK = "diffusion_model."
-
-
-def output_path(filename_prefix: str) -> Path:
-    """The next free name under ComfyUI's output folder, numbered as its own save nodes do."""
-    root = folder_paths.get_output_directory()
-    prefix = filename_prefix.strip().replace("\\", "/")
-    if not prefix or not Path(root, prefix + "_").resolve().is_relative_to(Path(root).resolve()):
-        raise ValueError(f"W8A8: filename_prefix must be a name inside the output folder, not {filename_prefix!r}.")
-    folder, name, counter, *_ = folder_paths.get_save_image_path(prefix, root)
-    return Path(folder, f"{name}_{counter:05}_.safetensors")
 
 
 def save_patcher(patcher: Any, path: Path, clip: Any = None, vae: Any = None) -> tuple[Saved, list[str]]:
