@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...kernels.attention.table import ATTENTION, Attention
 from ...kernels.lora.table import LORA_DOWN, LoraDown
 from ...kernels.qk_rope.table import QK_ROPE, QkRope
 from ...kernels.quantize.table import Quantize
@@ -130,11 +131,13 @@ def other_kernels(device: torch.device) -> Iterator[OtherKernel]:
     """Selecting a kernel builds it, runs it and compares it with its reference."""
     dtype = usual_dtype(device)
     rope, lora = QkRope(1, 4096, 24, 24, 128, False, dtype, dtype, torch.float32), LoraDown(4096, 32, _WIDTH, dtype)
+    attention = Attention(1, 2, 2, 256, 256, 128, dtype)
     cases: dict[str, tuple[str, Callable[[Planner], object]]] = {
         "QK-norm with RoPE": ("int8_convrot", lambda planner: planner.pick(QK_ROPE, rope)),
         "LoRA down-projection": ("int8_convrot", lambda planner: planner.pick(LORA_DOWN, lora)),
         "few tokens, int8_convrot": ("int8_convrot", plan_unpacking),
         "few tokens, int4_weight": ("int4_weight", plan_unpacking),
+        "INT8 attention": ("int8_convrot", lambda planner: planner.pick(ATTENTION, attention)),
     }
     for name, (scheme, plan) in cases.items():
         planner = Planner(plan_format(scheme, _WIDTH, _WIDTH), Call(Quantize(1, _WIDTH, dtype), device, bias=True))

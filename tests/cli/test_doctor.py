@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from comfyui_w8a8.cli.main import main
+from comfyui_w8a8.kernels.attention import attention_triton
 from comfyui_w8a8.kernels.gemm import gemm_int_mm
 from comfyui_w8a8.kernels.lora import lora_down_triton
 from comfyui_w8a8.kernels.qk_rope import qk_rope_triton
@@ -104,11 +105,11 @@ def test_a_failed_kernel_counts_although_the_layer_has_another(capsys, monkeypat
 
 def test_it_tries_the_kernels_that_no_plain_layer_reaches(monkeypatch):
     kernels.pretend(monkeypatch, kernels.CARDS["gfx1100"])
-    for module in (qk_rope_triton, lora_down_triton, weight_only_triton):
+    for module in (qk_rope_triton, lora_down_triton, weight_only_triton, attention_triton):
         monkeypatch.setattr(module, "build", lambda *_: 1 / 0)
-    assert [other.state for other in backends.other_kernels(CPU)] == ["ok", "FAILED", "FAILED", "FAILED"]
+    assert [other.state for other in backends.other_kernels(CPU)] == ["ok", *["FAILED"] * 4]
     failed = {failure.kernel for failure in report.select.failures}
-    assert failed == {"qk_rope_triton", "lora_down_triton", "weight_only_triton"}
+    assert failed == {"qk_rope_triton", "lora_down_triton", "weight_only_triton", "attention_triton"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
