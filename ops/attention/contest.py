@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ _MOST_TOKENS, _MOST_ROWS = 1 << 15, 1 << 18  # of what is timed: a side of the s
 CALLS_A_LENGTH = 400  # the calls that share the cost of a new length, as 20 blocks do in 20 steps
 _AGREEMENT = 0.05
 _MOST_CHOICES = 8192
+_trims = cycle(range(7, 256, 2))  # each plan is timed at a length of its own, which has none yet
 _Choice = TypeVar("_Choice")
 
 
@@ -49,10 +51,10 @@ def is_short(problem: Attention) -> bool:
     return min(problem.queries, problem.keys) < _SHORTEST
 
 
-def winner(rivals: Sequence[Rival], problem: Attention, device: torch.device, planning: Collection[str]) -> str | None:
+def winner(rivals: Sequence[Rival], problem: Attention, device: torch.device, planning: bool = False) -> str | None:
     """The name of the fastest, or None where nothing may be timed. The others must agree with the first and beat it.
 
-    The rivals named in `planning` may build a plan for each new sequence length, as cuDNN does, and pay for that.
+    With `planning`, one that builds a plan for each new sequence length, as cuDNN does, pays for that.
     """
     if not search.may_time():
         return None
@@ -72,9 +74,7 @@ def _work(problem: Attention) -> int:
     return problem.batch * problem.heads * problem.queries * problem.keys
 
 
-def _search(
-    rivals: Sequence[Rival], problem: Attention, device: torch.device, planning: Collection[str]
-) -> search.Found:
+def _search(rivals: Sequence[Rival], problem: Attention, device: torch.device, planning: bool) -> search.Found:
     timed = _smaller(problem)
     try:
         with unrecorded(), torch.no_grad():
@@ -87,7 +87,7 @@ def _search(
             times = search.call_times([partial(rival.attend, call) for rival in able], device)
             costs = {
                 rival.name: taken * _work(problem) / _work(timed)
-                + (_planning_ms(rival.attend, call, taken) / CALLS_A_LENGTH if rival.name in planning else 0)
+                + (planning_ms(rival.attend, call, taken) / CALLS_A_LENGTH if planning else 0)
                 for rival, taken in zip(able, times, strict=True)
             }
     except Exception as error:
@@ -109,10 +109,10 @@ def _agrees(rival: Rival, call: Call, expected: Tensor) -> bool:
     return bool(off <= _AGREEMENT)
 
 
-def _planning_ms(attend: Callable[[Call], Tensor], call: Call, usual_ms: float) -> float:
+def planning_ms(attend: Callable[[Call], Tensor], call: Call, usual_ms: float) -> float:
     """What the first call at a length takes beyond the usual time."""
     device, start = call.q.device, time.perf_counter()
-    attend(Call(call.q[:, :, :-7], call.k, call.v, call.mask))
+    attend(Call(call.q[:, :, : max(call.q.shape[2] - next(_trims), 1)], call.k, call.v, call.mask))
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
     return max((time.perf_counter() - start) * 1e3 - usual_ms, 0)

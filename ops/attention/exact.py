@@ -69,8 +69,7 @@ def _fastest(problem: Attention, device: torch.device, default: Rival) -> Rival 
     usual = problem.fits and problem.dtype is not torch.float32 and not problem.masked
     if not (usual and card(device).sm) or is_short(problem):
         return None
-    rivals = default, *BACKENDS
-    name = winner(rivals, problem, device, planning=[rival.name for rival in rivals])
+    name = winner((default, *BACKENDS), problem, device, planning=True)
     return next((backend for backend in BACKENDS if backend.name == name), None)
 
 

@@ -62,7 +62,7 @@ def _choose(problem: Attention, device: torch.device, default: Rival) -> Selecti
     exact = exact_kernel(problem._replace(half_pv=False), device, default)
     theirs = Rival(exact.name, lambda call: attend_with(exact, call, default)[0])
     rivals = theirs, Rival(ours.name, partial(_at_its_size, problem.half_pv))
-    if winner(rivals, problem, device, planning=[exact.name]) == exact.name:
+    if winner(rivals, problem, device) == exact.name:
         return "INT8 was no faster on this card at this size"
     return ours
 

@@ -109,6 +109,12 @@ def test_cudnn_pays_for_its_plan_at_a_new_length(card, plan_ms, winner):
     assert card.exact() == winner
 
 
+def test_a_plan_is_charged_again_where_two_sizes_are_timed_as_one(card, monkeypatch):
+    monkeypatch.setattr(contest, "_MOST_ROWS", 512)
+    card.plan_ms = 7000
+    assert card.exact(heads=4) == card.exact(heads=2) == TORCH_DEFAULT.name
+
+
 def test_a_large_call_is_timed_smaller_and_its_gain_counts_in_full(card, monkeypatch):
     monkeypatch.setattr(contest, "_MOST_ROWS", 512)
     card.plan_ms = 3000
@@ -149,7 +155,7 @@ def test_nothing_is_timed_for_short_calls_or_without_autotune(card, monkeypatch)
 
 @pytest.mark.parametrize(("ours", "line"), [(3.0, "1 of 1"), (4.3, "1 ran exact on cuDNN: INT8 was no faster")])
 def test_int8_must_beat_the_exact_kernel(card, ours, line):
-    card.ms[OURS], card.plan_ms = ours, 0
+    card.ms[OURS], card.plan_ms = ours, 1000  # a plan is made once, so it excuses no slower call
     assert line in card.lines()
 
 
