@@ -29,7 +29,7 @@ def drop_older_graphs() -> bool:
     global _harmless_graphs
     if _graphs() == _harmless_graphs:
         return False
-    log.info("W8A8: compiling the model again, with W8A8Attention in it.")
+    log.info("W8A8: compiling the model again, with W8A8 Attention in it.")
     torch.compiler.reset()
     _harmless_graphs = _graphs()
     return True

@@ -18,7 +18,7 @@ from .guard import Level, Site
 from .int8 import int8_kernel
 
 PRECISIONS = ("int8", "exact")
-NO_CALL = "no attention call reached W8A8Attention."
+NO_CALL = "no attention call reached W8A8 Attention."
 _BARE_NUMBERS = re.compile(r"[\[{]?([^a-z_*]*?\d[^a-z_*]*?)[\]}]?")
 
 

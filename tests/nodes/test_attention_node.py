@@ -216,7 +216,7 @@ def test_the_later_of_two_nodes_decides(model):
 def test_a_node_that_takes_every_call_is_reported(model, culprit, caplog):
     later = culprit == "A later"
     sample(overridden(attend(model), own_kernel) if later else attend(overridden(model, own_kernel)))
-    assert f"no attention call reached W8A8Attention. {culprit} node" in caplog.text
+    assert f"no attention call reached W8A8 Attention. {culprit} node" in caplog.text
 
 
 def test_exact_is_not_the_8_bit_kernel_of_a_command_line_flag(model):

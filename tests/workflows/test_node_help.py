@@ -6,7 +6,6 @@ from support import bootstrap
 from support.graph import choices, inputs_of, settings
 
 NODES = {"W8A8Patch", "W8A8Loader", "W8A8PatchCLIP", "W8A8Save", "W8A8Calibrate", "W8A8Compare", "W8A8Attention"}
-NOT_YET = {"W8A8Attention"}
 
 
 def test_every_node_input_and_output_has_a_tooltip(bench):
@@ -36,7 +35,7 @@ def test_manual_names_every_value_of_every_option(bench):
 
 def test_messages_name_nodes_by_title(bench):
     """An id shows nowhere on screen."""
-    ids = set(bench.our_definitions) - NOT_YET
+    ids = set(bench.our_definitions)
     found = []
     for path in (path for part in ("cli", "nodes", "ops") for path in (bootstrap.ROOT / part).rglob("*.py")):
         tree = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
