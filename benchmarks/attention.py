@@ -1,4 +1,4 @@
-"""Attention kernels beside their peers, from bf16 q, k and v with every pre-pass counted; then whole steps.
+"""Attention kernels beside their peers, from bf16 q, k and v with every pre-pass counted.
 
 FlashAttention-3 (`pip install fa3-fwd`) and comfy-kitchen's INT8 take part if they are installed.
 """
@@ -6,25 +6,20 @@ FlashAttention-3 (`pip install fa3-fwd`) and comfy-kitchen's INT8 take part if t
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain
 from typing import Any
 
-import step_timing
 import torch
 from attention_quality import synthetic
-from step_models import FLUX, WAN, Architecture
-from step_variants import compare
 from timing import gpu_times
 from torch import Tensor
 
 import comfyui_w8a8
 from comfyui_w8a8.kernels.attention.table import ATTENTION
-from comfyui_w8a8.nodes.host.attention_state import last_run
 from comfyui_w8a8.ops.attention import exact
 from comfyui_w8a8.ops.attention.call import Call
+from comfyui_w8a8.ops.attention.contest import planning_ms
 from comfyui_w8a8.ops.attention.guard import sampled_error
 
 Attend = Callable[[Call], Tensor]
@@ -35,12 +30,6 @@ SHAPES = {  # heads, queries, keys, head dim
     "Wan 14B, cross": (40, 32760, 512, 128),
     "SDXL": (20, 4096, 4096, 64),
 }
-MODELS = {
-    "Flux.1": FLUX,
-    "Wan 14B, 4 blocks": WAN,
-    "Wan 1.3B": replace(WAN, config=dict(dim=1536, num_heads=12, ffn_dim=8960, num_layers=30)),
-}
-VARIANTS = ("bf16", "bf16+cudnn", "bf16+attention", "w8a8", "w8a8+exact", "w8a8+attention")
 
 
 def _installed(*modules: str) -> Any:
@@ -92,27 +81,16 @@ def kernels(shapes: Mapping[str, tuple[int, ...]] = SHAPES, device: str = "cuda"
             except (RuntimeError, NotImplementedError, ValueError) as error:
                 yield {"case": shape, "variant": name, "note": f"does not run: {str(error).splitlines()[0][:100]}"}
         for name, micros in gpu_times(rivals).items():
-            speed = {"us": round(micros), "tflops": round(4 * heads * queries * keys * width / micros / 1e6)}
-            yield {"case": shape, "variant": name, **speed, "error_%": errors[name][0], "hard_error_%": errors[name][1]}
-
-
-def _step(model: Any, architecture: Architecture) -> tuple[step_timing.Sampled, dict[str, Any]]:
-    sampled, account = step_timing.sample(model, architecture, 5), last_run(model)
-    return sampled, {} if account is None else {"note": " ".join(account.lines())}
-
-
-def steps(models: Mapping[str, Architecture] = MODELS, variants: Sequence[str] = VARIANTS) -> Iterator[dict[str, Any]]:
-    """`speedup` is against stock bf16. Some of it is cuDNN's, which `speedup_over_cudnn` leaves out."""
-    for name, architecture in models.items():
-        rows = compare(architecture, variants, _step)
-        cudnn = next(row["step_ms"] for row in rows if row["variant"] == "bf16+cudnn")
-        yield from ({"case": name, **row, "speedup_over_cudnn": round(cudnn / row["step_ms"], 3)} for row in rows)
+            row = {"case": shape, "variant": name, "us": round(micros)}
+            row["tflops"] = round(4 * heads * queries * keys * width / micros / 1e6)
+            if name == "cuDNN":
+                row["new_length_ms"] = round(planning_ms(dict(exact.BACKENDS)[name], gaussian, micros / 1e3))
+            yield row | {"error_%": errors[name][0], "hard_error_%": errors[name][1]}
 
 
 def run() -> list[dict[str, Any]]:
-    """Needs 40 GB of VRAM."""
     rows = []
-    for row in chain(kernels(), steps()):
-        print(row, flush=True)  # the whole takes minutes
+    for row in kernels():
+        print(row, flush=True)  # the whole takes a minute
         rows.append(row)
     return rows

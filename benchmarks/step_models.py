@@ -74,6 +74,7 @@ Z_IMAGE = Architecture(
 WAN = Architecture(  # 4 of the 14B model's 40 blocks; 480p and 81 frames
     "wan.model.WanModel", dict(dim=5120, num_heads=40, ffn_dim=13824, num_layers=4),
     (1, 16, 21, 60, 104), (512, 4096), shallow=dict(num_layers=1))
+WAN_SMALL = replace(WAN, config=dict(dim=1536, num_heads=12, ffn_dim=8960, num_layers=30))  # all of the 1.3B model
 SDXL = Architecture(
     "modules.diffusionmodules.openaimodel.UNetModel",
     dict(image_size=32, in_channels=4, out_channels=4, model_channels=320, channel_mult=[1, 2, 4],
