@@ -11,10 +11,13 @@ import step_timing as timing
 import torch
 from step_models import Architecture
 
+from comfyui_w8a8.nodes.host import replay
+
 # A name is one of these, "w8a8_general", "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>",
-# "+compile", "+cudnn", and "+attention" or "+exact" for W8A8Attention.
+# "+compile", "+cudnn", "+replay" for a stock model, and "+attention" or "+exact" for W8A8Attention.
 NODE_OPTIONS: dict[str, dict[str, Any]] = {
     "w8a8": {},
+    "w8a8_no_replay": {"replay": False},
     "w8a8_unfused": {"fuse_blocks": False},
     "w8a8_sparse": {"backend": "sparse"},
     "w8a8_int4_modulation": {"overrides": "*_mod.lin = int4_weight\n*.modulation.lin = int4_weight"},
@@ -64,6 +67,8 @@ class Contenders:
         for extra in extras:
             if extra == "compile":
                 model = models.compiled(model)
+            elif extra == "replay":
+                replay.install(model := model.clone())
             elif extra == "cudnn":
                 model = models.with_cudnn(model)
             elif extra in ("attention", "exact"):

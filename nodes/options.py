@@ -139,6 +139,13 @@ def _shared_inputs() -> list[io.Input]:
             "larger. auto is 128 for INT4 and a whole channel for INT8. In overrides, write int4_weight:64.",
             **advanced,
         ),
+        io.Boolean.Input(
+            "replay",
+            default=default.replay,
+            tooltip="Where Python is slower than the GPU, run later steps as CUDA graphs. The picture is the same. "
+            "Text encoders are not replayed.",
+            **advanced,
+        ),
     ]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from dataclasses import dataclass
 from functools import cache
 
@@ -72,8 +73,20 @@ def indexed(device: torch.device) -> torch.device:
     return device if device.index is not None or device.type == "cpu" else torch.empty(0, device=device).device
 
 
+class NotWarm(BaseException):
+    """Work for a first call came up in a capture of our own. It is no Exception, or that work might handle it."""
+
+
+own_capture = threading.local()
+
+
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, so that nothing may be timed or read back."""
+    """Whether a CUDA graph is being recorded, so that nothing may be timed or read back. Only a first call asks.
+
+    Its way round may give other bits than the next call would, so a capture of our own is given up instead.
+    """
+    if getattr(own_capture, "active", False):
+        raise NotWarm
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 

@@ -23,6 +23,8 @@ _LAUNCH_CONFIG = struct.Struct("<7I4xQQI4x")  # CUlaunchConfig: grid, block, sha
 _OVERLAP = ctypes.create_string_buffer(struct.pack("<I4xi60x", 6, 1))
 _ELEMENT_TYPES = {1: 0, 2: 1, 4: 2}  # bytes -> CUtensorMapDataType, unsigned
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_COPY_NODE, _HOST_MEMORY = 1, 1  # CUgraphNodeType, CUmemorytype
+_COPY_ENDS = struct.Struct("<32xI84xI76x")  # of CUDA_MEMCPY3D: the kinds of memory that are read and written
 
 
 @cache
@@ -153,3 +155,29 @@ def tensor_map(
         )
     _check(status, f"describing a tensor of sizes {sizes} and strides {strides}")
     return buffer.raw[start : start + 128]
+
+
+def captured_host_copy(stream: int) -> bool:
+    """Whether the graph that `stream` is capturing copies from or to the host's memory, which may be gone by then."""
+    cuda, status, graph, count = _cuda(), c_int(), c_void_p(), ctypes.c_size_t()
+    found = cuda.cuStreamGetCaptureInfo_v2(c_void_p(stream), byref(status), None, byref(graph), None, None)
+    _check(found or cuda.cuGraphGetNodes(graph, None, byref(count)), "reading a graph")
+    nodes, kind, copy = (c_void_p * count.value)(), c_int(), ctypes.create_string_buffer(_COPY_ENDS.size)
+    if count.value:
+        _check(cuda.cuGraphGetNodes(graph, nodes, byref(count)), "reading a graph")
+    get_kind, into = cuda.cuGraphNodeGetType, byref(kind)
+    for node in map(c_void_p, nodes):
+        get_kind(node, into)
+        if kind.value == _COPY_NODE:
+            _check(cuda.cuGraphMemcpyNodeGetParams(node, copy), "reading a graph")
+            if _HOST_MEMORY in _COPY_ENDS.unpack(copy.raw):
+                return True
+    return False
+
+
+def trim_graph_memory(index: int) -> None:
+    """Under cudaMallocAsync the driver keeps what graphs have allocated, until it is asked to let go."""
+    handle = c_int()
+    with _on_device(index):
+        _check(_cuda().cuDeviceGet(byref(handle), index), "opening the device")
+        _check(_cuda().cuDeviceGraphMemTrim(handle), "freeing the memory of graphs")

@@ -167,6 +167,8 @@ class Override:
 
 
 class _OnlyOverride(Override):
+    w8a8_replayable = True  # through a `Rehearsal`
+
     def container_function(self, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Later hosts hand q, k and v over in containers, and keep no hold on them."""
         return _Attend(self.tracker, None).consume([q.take(), k.take(), v.take()], *args, **kwargs)

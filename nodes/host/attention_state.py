@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import threading
 from collections import Counter
@@ -55,6 +56,15 @@ class Pass:
         self._turns[block] += 1
         return block, (self._prompts, self._turns[block] - 1)
 
+    @property
+    def position(self) -> Hashable:
+        """Equal where the calls that follow go the same ways."""
+        return id(self.run), self.reason, self._prompts, len(self.blocks)
+
+    def note(self, blocks: list[str]) -> None:
+        self.blocks += blocks
+        self._turns.update(blocks)
+
     def calling_block(self) -> str | None:
         # From the stack. Only some models set `block_index`, and hooks would make torch.compile start again each run.
         frame = inspect.currentframe()
@@ -66,6 +76,37 @@ class Pass:
                     return name
             frame = frame.f_back
         return None
+
+
+class Rehearsal:
+    """The attention calls of a CUDA graph, whose capture counts for nothing and whose every replay counts.
+
+    `start` is how many calls the pass had made before the work that is captured.
+    """
+
+    def __init__(self, now: Pass, start: int) -> None:
+        self._pass, self._run, self._start = copy.copy(now), now.run, start
+        self._pass.run, self._pass.blocks, self._pass._turns = now.run.unguarded(), [], Counter()
+        self._pass.note(now.blocks[:start])
+
+    def __enter__(self) -> None:
+        self._outer, _thread.now = _thread.now, self._pass
+
+    def __exit__(self, *_: object) -> None:
+        _thread.now = self._outer
+        self._pass.run.forget_idle_sites()
+
+    def holds(self) -> bool:
+        """Whether each call would still go to the same kernel."""
+        return all(self._run.sites[key].level is site.level for key, site in self._pass.run.sites.items())
+
+    def is_due(self) -> bool:
+        """Whether the guard has to see the next calls."""
+        return any(self._run.sites[key].is_due for key in self._pass.run.sites)
+
+    def count(self) -> None:
+        self._run.add(self._pass.run)
+        _thread.now.note(self._pass.blocks[self._start :])
 
 
 class Tracker:

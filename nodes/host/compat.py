@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -32,6 +32,7 @@ GROUP_LINK = "_combined_linear"
 """The attribute by which a layer points to its `CombinedLinear`."""
 
 _PAGING_MARKS = ("_v", "_v_signature", "_pin_state")
+_PAGED_ALIGNMENT = 512
 _PIN_POOLS = ("weights", "weights-loaded")
 
 
@@ -83,6 +84,59 @@ def hold_pages(layer: torch.nn.Module) -> tuple[Any, Tensor | None, Callable[[],
     if signature is not None:
         _pages.vbar_unpin(pages)
     return None
+
+
+def filled_ranges(layers: Iterable[torch.nn.Module]) -> list[Any]:
+    """The addresses of the layers that dynamic VRAM has filled, with neighbours joined."""
+    states = map(vars, layers)
+    filled = [state["_v"] for state in states if "_v" in state and state.get("_v_signature") is not None]
+    ranges: list[Any] = []
+    for owner, start, size in sorted(filled, key=lambda pages: pages[1]):
+        if ranges and ranges[-1][0] is owner and start - ranges[-1][1] - ranges[-1][2] < _PAGED_ALIGNMENT:
+            start, size = ranges[-1][1], start + size - ranges.pop()[1]
+        ranges.append((owner, start, size))
+    return ranges
+
+
+@contextmanager
+def holding_ranges(ranges: list[Any]) -> Iterator[list[bytes] | None]:
+    """Pins them. Gives what stays equal until one of their pages is evicted, or None if there is no room for them."""
+    signatures: list[bytes] = []
+    try:
+        for pages in ranges:
+            if (signature := _pages.vbar_fault(pages)) is None:
+                break
+            signatures.append(bytes(signature))
+        yield signatures if len(signatures) == len(ranges) else None
+    finally:
+        for pages in ranges[: len(signatures)]:
+            _pages.vbar_unpin(pages)
+
+
+def can_follow_weights(is_dynamic: bool) -> bool:
+    """Whether `holding_ranges` and `noting_transfers` work on this host."""
+    return streams is not None and not (is_dynamic and _pages is None)
+
+
+@contextmanager
+def noting_transfers() -> Iterator[list[Any]]:
+    """A list that grows whenever ComfyUI is about to copy a weight to a GPU."""
+    transfers: list[Any] = []
+    original = streams.get_offload_stream
+
+    def noting(device: Any) -> Any:
+        transfers.append(device)
+        return original(device)
+
+    streams.get_offload_stream = noting
+    try:
+        yield transfers
+    finally:
+        streams.get_offload_stream = original
+
+
+def has_own_graph(module: torch.nn.Module) -> bool:
+    return "_comfy_graph" in module.__dict__
 
 
 def evicted_bytes(layer: torch.nn.Module) -> Tensor | None:

@@ -25,7 +25,7 @@ from ...ops.convert.report import Report
 from ...ops.convert.weight import offloaded
 from ...ops.schemes import dequantize
 from ...ops.weights import QuantWeight
-from . import after_run, compat, residency, usage
+from . import after_run, compat, replay, residency, usage
 from .carry_over import carry_over
 from .combined import disband_groups
 from .copy_tree import clone_onto, copy_tree, make_pristine
@@ -81,7 +81,7 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
         return int(super().model_size() + growth + (0 if self._hidden else self._side_bytes(patches)))
 
     def loaded_size(self) -> int:
-        return int(super().loaded_size() + self.applied.side_bytes)
+        return int(super().loaded_size() + self.applied.side_bytes + replay.held_bytes(self.model))
 
     def _growth(self, key: str, stack: Any) -> int:
         """What a merge adds to a weight by undoing its pruning, or by widening it."""
@@ -141,6 +141,7 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         self._float_weights_change()
         residency.drop_prefetched()
+        replay.release(self.model)
         with self._hiding_patches():
             return super().partially_unload(*args, **kwargs)
 
@@ -149,6 +150,7 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
         if unpatch_weights:
             self._float_weights_change()
             residency.drop_prefetched()
+            replay.release(self.model)
             self.applied.clear(self)
             self.applied.host_state = None
             usage.report_float_use(self.model)
@@ -232,6 +234,8 @@ def adopt(patcher: Any, options: Options, report: Report) -> Any:
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, "w8a8", _after_clone)
     patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, "w8a8", _before_run)
     after_run.follow(patcher, usage.KEY, usage.watch)
+    if options.replay:
+        replay.install(patcher)
     patcher.model_size()  # now, while nothing is merged in
     # ComfyUI rebuilds a model for other GPUs, torch.compile and hooks. Its own recipe would give the float model.
     handle = patcher.clone()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...kernels.runtime.log import warn_once
+from . import replay
 from .after_run import Run
 from .layer import quantized_layers
 from .layout import LayerTag
@@ -22,7 +23,7 @@ def watch(patcher: Any) -> Callable[[Run], list[str]]:
     from .fused import account, journal  # which only a conversion should import
 
     journal.start_run()
-    return lambda run: [*_timing(run.step_seconds), *account.lines(patcher.model)]
+    return lambda run: [*_timing(run.step_seconds), *account.lines(patcher.model), *replay.lines(patcher)]
 
 
 def _timing(seconds: list[float]) -> list[str]:

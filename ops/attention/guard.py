@@ -62,9 +62,14 @@ class Site:
     error: float | None = None  # the largest that was seen at the present level
     rejected: float = 0.0  # the error that moved it from INT8
 
+    @property
+    def is_due(self) -> bool:
+        """Whether the next call is compared."""
+        return self.limit > 0 and self.calls in _CHECKED_CALLS
+
     def attend(self, call: Call, kernel: Selection, default: Rival) -> tuple[Tensor, str] | None:
         """The result and the kernel's name, or None if the exact kernel has to run. `kernel` is the INT8 one."""
-        checks = self.limit > 0 and self.calls in _CHECKED_CALLS and not is_capturing(call.q.device)
+        checks = self.is_due and not is_capturing(call.q.device)
         self.calls += 1
         while self.level is not Level.EXACT:
             chosen = kernel if self.level is Level.INT8 else int8_kernel(call, default, half_pv=True)

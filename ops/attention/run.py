@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -103,6 +103,21 @@ class Run:
         out, name = exact_attention(call, default)
         self.count_exact(reason, name, block)
         return out
+
+    def unguarded(self) -> Run:
+        """A run with no calls yet, that sends each call where this one would and checks none."""
+        run = Run(replace(self.settings, max_error=0))
+        run.sites = {key: Site(0, site.level) for key, site in self.sites.items()}
+        return run
+
+    def forget_idle_sites(self) -> None:
+        self.sites = {key: site for key, site in self.sites.items() if site.calls}
+
+    def add(self, other: Run) -> None:
+        self._rounded += other._rounded
+        self._exact += other._exact
+        for key, site in other.sites.items():
+            self.sites[key].calls += site.calls
 
     def errors(self) -> dict[str, tuple[float, Level]]:
         """The largest error that the guard saw and accepted in each block."""

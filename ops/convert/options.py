@@ -53,6 +53,7 @@ class Options:
     sparse_rank: int = 32
     quality_target: float = 0.0
     group_size: str = "auto"
+    replay: bool = True
 
     @classmethod
     def of(cls, **given: Any) -> Options:

@@ -16,7 +16,7 @@ from .layers import LayerInfo, LayerSource, Placement
 # These read a child's weight and never call the child.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _ADAPTER = re.compile(r"(^|[._])(lora[._](A|B|down|up|linear_layer)|modules_to_save)(\.|$)", re.IGNORECASE)
-_NODE_OPTIONS = ("fuse_blocks",)
+_NODE_OPTIONS = ("fuse_blocks", "replay")
 _STOCK = frozenset({*dir(nn.Linear), *vars(nn.Module()), "in_features", "out_features", "weight", "bias"})
 _TAKEN = frozenset({*TENSOR_FIELDS, "runner", "dtype", "side", "quant_weight"})  # by QuantLinear
 

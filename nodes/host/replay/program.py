@@ -1,0 +1,268 @@
+"""One call of a module as CUDA graphs, with a stop between two of them wherever a patch is called.
+
+It takes an ordinary call to `observe` what the patches get and give. The capture then runs the module's Python again
+with those forms, and calls no patch. Graphs read and write only buffers of their own, and copies cross in and out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....kernels.runtime.device import is_out_of_memory
+from ....kernels.runtime.graphs import NOT_WARM, CaptureError, Graphs
+from ..fused.origin import origin
+from .spans import Layout, clones, copy, empty, spans_of
+from .state import State
+from .values import Form, Guests, Values
+
+Visit = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Exchange(NamedTuple):
+    """The form of a call and of its effect, with the layout of the tensors of each."""
+
+    asked: Form
+    given: Layout
+    effect: Form
+    made: Layout
+
+
+class Answer(NamedTuple):
+    """What a patch has done: the bytes of its arguments after the call, and those of the tensors that it made."""
+
+    slot: int
+    exchange: Exchange
+    given: list[Tensor]
+    made: list[Tensor]
+
+
+class Diverged(Exception):
+    """The graphs cannot go on. The call has to start again, and must not ask for these answers twice."""
+
+    def __init__(self, reason: str, answers: list[Answer]) -> None:
+        super().__init__(reason)
+        self.answers = answers
+
+
+class Call:
+    """A call of a module that is about to be made."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, named: Container[str], device: torch.device
+    ) -> None:
+        self.function, self.args, self.kwargs, self.device = function, args, kwargs, device
+        self.guests = Guests(named)
+        self.values = Values(self.guests, device)
+        self.form = self.values.read_call(args, kwargs)
+        self.tensors = self.values.tensors.copy()
+        self.layout, self.spans = spans_of(self.tensors)
+
+    def side(self, tensors: list[Tensor], detoured: bool = False) -> Values:
+        return Values(self.guests, self.device, detoured).add_tensors(tensors)
+
+    def run(self, tensors: list[Tensor], visit: Visit) -> tuple[Form, list[Tensor], Any]:
+        """Run its Python on `tensors`. Gives its effect, the new tensors, and any object that cannot be read."""
+        inner = self.side(tensors, detoured=True)
+        args, kwargs = inner.build(self.form)
+        self.guests.visit = visit
+        try:
+            return *inner.effect(self.function(*args, **kwargs)), inner.unreadable
+        finally:
+            self.guests.close()
+
+    def ask(self, slot: int, asked: Form, tensors: list[Tensor]) -> tuple[Form, list[Tensor], Any]:
+        """The same for a patch."""
+        outer = self.side(tensors)
+        args, kwargs = outer.build(asked)
+        return *outer.effect(self.guests.patches[slot](*args, **kwargs)), outer.unreadable
+
+
+class Observation(NamedTuple):
+    result: Any
+    exchange: Exchange
+    stops: list[tuple[int, Exchange]]
+    fault: str | None
+
+
+def observe(call: Call, draws: Callable[[], int]) -> Observation:
+    """An ordinary call, on the caller's own tensors. `draws` counts the random numbers that the device has given."""
+    stops, faults, drawn = [], [], [draws()]
+
+    def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inner = call.side([], detoured=True)
+        asked = inner.read((args, kwargs))
+        given, spans = spans_of(inner.tensors)
+        before = draws()
+        effect, made, unreadable = call.ask(slot, asked, inner.tensors)
+        drawn.append(draws() - before)
+        if unreadable is not None or inner.unreadable is not None:
+            faults.append(f"{origin(call.guests.patches[slot])} gets or gives more than tensors and numbers")
+        stops.append((slot, Exchange(asked, given, effect, spans_of(made, spans)[0])))
+        return inner.apply(effect, made)
+
+    effect, made, unreadable = call.run(call.tensors, visit)
+    if unreadable is not None:
+        faults.append(f"it gives a {type(unreadable).__name__}")
+    if draws() != sum(drawn):  # the test of the first replay would draw them twice
+        faults.append("it draws random numbers")
+    exchange = Exchange(call.form, call.layout, effect, spans_of(made, call.spans)[0])
+    return Observation(call.values.apply(effect, made), exchange, stops, next(iter(faults), None))
+
+
+def _answered(
+    call: Call, answer: Answer, slot: int, args: Any, kwargs: Any, stop: Callable[[list[Tensor]], None]
+) -> Any:
+    """Do to a patch's arguments what `answer` says. `stop` sees their bytes first."""
+    inner = call.side([], detoured=True)
+    asked = inner.read((args, kwargs))
+    given, spans = spans_of(inner.tensors)
+    if (slot, asked, given) != (answer.slot, answer.exchange.asked, answer.exchange.given):
+        raise CaptureError(NOT_WARM)
+    stop(spans)
+    copy(spans, answer.given)
+    return inner.apply(answer.exchange.effect, answer.exchange.made.tensors(spans + clones(answer.made)))
+
+
+def restart(call: Call, answers: list[Answer]) -> tuple[Form, list[Tensor]]:
+    """An ordinary call, whose first patches have answered already."""
+    waiting = iter(answers)
+
+    def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (answer := next(waiting, None)) is not None:
+            return _answered(call, answer, slot, args, kwargs, lambda _: None)
+        inner = call.side([], detoured=True)
+        return inner.apply(*call.ask(slot, inner.read((args, kwargs)), inner.tensors)[:2])
+
+    return call.run(call.tensors, visit)[:2]
+
+
+class Buffers:
+    """One program runs at a time, and nothing in its buffers outlasts the call, so programs share them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._by_size: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(size * len(buffers) for size, buffers in self._by_size.items())
+
+    def missing_bytes(self, sizes: list[int]) -> int:
+        return sum(size * max(count - len(self._by_size[size]), 0) for size, count in Counter(sizes).items())
+
+    def take(self, sizes: list[int]) -> Iterator[Tensor]:
+        taken: Counter[int] = Counter()
+        for size in sizes:
+            if taken[size] == len(self._by_size[size]):
+                self._by_size[size] += empty([size], self._device)
+            yield self._by_size[size][taken[size]]
+            taken[size] += 1
+
+
+def buffer_sizes(seen: Observation) -> list[int]:
+    exchanges = seen.exchange, *(exchange for _, exchange in seen.stops)
+    return list(chain.from_iterable((*exchange.given.sizes, *exchange.made.sizes) for exchange in exchanges))
+
+
+class Program:
+    """Raises `CaptureError`, or whatever else the capture has raised."""
+
+    def __init__(self, call: Call, seen: Observation, state: State, graphs: Graphs, buffers: Buffers) -> None:
+        self.state = state
+        taken = buffers.take(buffer_sizes(seen))
+
+        def buffered(slot: int, exchange: Exchange) -> Answer:
+            return Answer(slot, exchange, *([next(taken) for _ in side.sizes] for side in exchange[1::2]))
+
+        self.whole = buffered(-1, seen.exchange)
+        self.stops = [buffered(*stop) for stop in seen.stops]
+        self._launches = graphs.capture(lambda cut: self._capture(call, cut))
+
+    def _capture(self, call: Call, cut: Callable[[], None]) -> None:
+        waiting = iter(self.stops)
+
+        def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if (answer := next(waiting, None)) is None:
+                raise CaptureError(NOT_WARM)
+
+            def stop(spans: list[Tensor]) -> None:
+                copy(answer.given, spans)
+                cut()
+
+            return _answered(call, answer, slot, args, kwargs, stop)
+
+        whole = self.whole
+        try:
+            effect, made, _ = call.run(call.layout.tensors(whole.given), visit)
+        finally:
+            if not (kept_nothing := self.state.holds()):
+                self.state.restore()
+        layout, spans = spans_of(made, whole.given)
+        if not kept_nothing or next(waiting, None) or (effect, layout) != whole.exchange[2:]:
+            raise CaptureError(NOT_WARM)
+        copy(whole.made, spans)
+
+    def launch_all(self) -> None:
+        """With the last answers of the patches."""
+        for launch in self._launches:
+            launch()
+
+    def compute(self, call: Call) -> None:
+        """Leaves the result in the buffers, and the caller's values as they were."""
+        copy(self.whole.given, call.spans)
+        launches = iter(self._launches)
+        answers: list[Answer] = []
+        try:
+            for launch, stop in zip(launches, [*self.stops, None], strict=False):
+                with _diverging_if_full(answers):
+                    launch()
+                if stop is not None:
+                    answers.append(self._ask(call, stop))
+                    if answers[-1] is not stop:
+                        name = origin(call.guests.patches[stop.slot])
+                        raise Diverged(f"the answers of {name} keep changing in form", answers)
+                    if not self.state.is_current:
+                        raise Diverged("its weights keep moving", answers)
+        finally:
+            for launch in launches if answers else ():  # they free what the earlier ones have allocated
+                with suppress(RuntimeError):
+                    launch()
+
+    @staticmethod
+    def _ask(call: Call, stop: Answer) -> Answer:
+        given = clones(stop.given)  # the patch may keep them
+        effect, tensors, _ = call.ask(stop.slot, stop.exchange.asked, stop.exchange.given.tensors(given))
+        layout, made = spans_of(tensors, given)
+        if (effect, layout) != stop.exchange[2:]:
+            return Answer(stop.slot, stop.exchange._replace(effect=effect, made=layout), given, made)
+        copy(stop.given + stop.made, given + made)
+        return stop
+
+    def deliver(self, call: Call) -> Any:
+        """The result that `compute` has left."""
+        whole = self.whole
+        copy(call.spans, whole.given)
+        return call.values.apply(whole.exchange.effect, whole.exchange.made.tensors(call.spans + clones(whole.made)))
+
+    def agrees(self, call: Call, effect: Form, made: list[Tensor]) -> bool:
+        """Whether `compute` has left the same bits as an ordinary call gave."""
+        whole = self.whole
+        ours = call.layout.tensors(whole.given) + whole.exchange.made.tensors(whole.given + whole.made)
+        return effect == whole.exchange.effect and all(map(torch.equal, ours, call.tensors + made))
+
+
+@contextmanager
+def _diverging_if_full(answers: list[Answer]) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Diverged("there is too little free memory", answers) from None
