@@ -119,18 +119,17 @@ def can_follow_weights(is_dynamic: bool) -> bool:
 
 
 @contextmanager
-def noting_transfers() -> Iterator[list[Any]]:
-    """A list that grows whenever ComfyUI is about to copy a weight to a GPU."""
-    transfers: list[Any] = []
+def noting_transfers(note: Callable[[torch.device], object]) -> Iterator[None]:
+    """Calls `note` whenever ComfyUI is about to copy a weight to a GPU."""
     original = streams.get_offload_stream
 
-    def noting(device: Any) -> Any:
-        transfers.append(device)
+    def noting(device: torch.device) -> Any:
+        note(device)
         return original(device)
 
     streams.get_offload_stream = noting
     try:
-        yield transfers
+        yield
     finally:
         streams.get_offload_stream = original
 

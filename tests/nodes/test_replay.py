@@ -32,7 +32,7 @@ def pair(family="flux"):
 @pytest.fixture(autouse=True)
 def replayed(monkeypatch):
     always_replay(monkeypatch)
-    monkeypatch.setattr(unit, "_experience", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(unit, "_known", weakref.WeakKeyDictionary())
 
 
 def said(change=lambda model: model, family="flux", **settings):
@@ -216,10 +216,17 @@ def test_a_run_too_short_to_repay_a_capture_makes_none(monkeypatch):
     monkeypatch.undo()
     always_replay(monkeypatch, pays=False)
     assert said(steps=2) == f"The model was not replayed, because {unit.TOO_SHORT}."
-    monkeypatch.setattr(unit, "Experience", functools.partial(unit.Experience, cost=3.5, gain=1.0))
-    monkeypatch.setattr(unit, "_experience", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(unit, "Experience", functools.partial(unit.Experience, cost=4.5, gain=1.0))
+    monkeypatch.setattr(unit, "_known", weakref.WeakKeyDictionary())
     assert said(steps=4) == f"The model was not replayed, because {unit.TOO_SHORT}."
-    assert replays(said(steps=6))[0]
+    assert replays(said(steps=7))[0]
+
+
+def test_the_next_run_is_replayed_from_its_first_step():
+    said(replaying.patch_in_place)
+    assert replays(said(replaying.patch_in_place, steps=4)) == (4, 0)
+    other_answers = functools.partial(replaying.with_patch, name="attn1_output_patch", answer=lambda n, x, _: x * n)
+    assert replays(said(other_answers))[0]
 
 
 def test_the_switches(monkeypatch):

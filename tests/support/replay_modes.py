@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 
 def graph_bytes():
@@ -21,12 +22,17 @@ def main():
     bootstrap.load_pack()
     sys.path.insert(0, str(bootstrap.find_comfyui()))
     vram_modes.start_comfyui([])
+    import comfy.memory_management
+    import comfy.sd
     import pytest
+    import torch
 
     from support import models, patching, replaying, simulated_graphs
 
     simulated_graphs.always_replay(pytest.MonkeyPatch())
-    source = models.load("flux")
+    with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # or its layers would have no weights
+        weights = models.state_dict("flux", hidden_size=1024, num_heads=8)
+    source = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.bfloat16})
     pair, runs = [patching.patch(source, replay=on) for on in (True, False)], []
     evictions = [[replaying.eviction], [replaying.silent_eviction], [replaying.patch_that_starts_late]]
     for seed, given in enumerate([*evictions, *[None] * 27], 100):

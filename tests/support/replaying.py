@@ -176,7 +176,7 @@ def new_shapes(model):
 
 def control_net(model):
     def edit(n, c, x):
-        residual = torch.full((len(x), 64, 256), n / 8, dtype=torch.bfloat16, device=x.device)
+        residual = torch.full((len(x), 64, 1), n / 8, dtype=torch.bfloat16, device=x.device)
         return c | {"control": {"input": [residual], "output": [residual, None]} if n < 6 else None}
 
     return _arguments(model, edit)

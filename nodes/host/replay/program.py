@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ....kernels.runtime.device import is_out_of_memory
+from ....kernels.runtime.device import is_capturing, is_out_of_memory
 from ....kernels.runtime.graphs import NOT_WARM, CaptureError, Graphs
+from .. import compat
 from ..fused.origin import origin
 from .spans import Layout, clones, copy, empty, spans_of
 from .state import State
@@ -84,15 +84,23 @@ class Call:
         return *outer.effect(self.guests.patches[slot](*args, **kwargs)), outer.unreadable
 
 
-class Observation(NamedTuple):
-    result: Any
-    exchange: Exchange
+class Outline(NamedTuple):
+    """A call of a module, and the calls of patches inside it, each with the patch's number."""
+
+    whole: Exchange
     stops: list[tuple[int, Exchange]]
-    fault: str | None
+
+    @property
+    def buffer_sizes(self) -> list[int]:
+        exchanges = self.whole, *(exchange for _, exchange in self.stops)
+        return [size for exchange in exchanges for size in (*exchange.given.sizes, *exchange.made.sizes)]
 
 
-def observe(call: Call, draws: Callable[[], int]) -> Observation:
-    """An ordinary call, on the caller's own tensors. `draws` counts the random numbers that the device has given."""
+def observe(call: Call, draws: Callable[[], int]) -> tuple[Any, Outline, str | None]:
+    """An ordinary call: its result, its outline, and why it cannot be captured, if that has shown.
+
+    `draws` counts the random numbers that the device has given.
+    """
     stops, faults, drawn = [], [], [draws()]
 
     def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,7 +121,7 @@ def observe(call: Call, draws: Callable[[], int]) -> Observation:
     if draws() != sum(drawn):  # the test of the first replay would draw them twice
         faults.append("it draws random numbers")
     exchange = Exchange(call.form, call.layout, effect, spans_of(made, call.spans)[0])
-    return Observation(call.values.apply(effect, made), exchange, stops, next(iter(faults), None))
+    return call.values.apply(effect, made), Outline(exchange, stops), next(iter(faults), None)
 
 
 def _answered(
@@ -166,23 +174,18 @@ class Buffers:
             taken[size] += 1
 
 
-def buffer_sizes(seen: Observation) -> list[int]:
-    exchanges = seen.exchange, *(exchange for _, exchange in seen.stops)
-    return list(chain.from_iterable((*exchange.given.sizes, *exchange.made.sizes) for exchange in exchanges))
-
-
 class Program:
     """Raises `CaptureError`, or whatever else the capture has raised."""
 
-    def __init__(self, call: Call, seen: Observation, state: State, graphs: Graphs, buffers: Buffers) -> None:
+    def __init__(self, call: Call, outline: Outline, state: State, graphs: Graphs, buffers: Buffers) -> None:
         self.state = state
-        taken = buffers.take(buffer_sizes(seen))
+        taken = buffers.take(outline.buffer_sizes)
 
         def buffered(slot: int, exchange: Exchange) -> Answer:
             return Answer(slot, exchange, *([next(taken) for _ in side.sizes] for side in exchange[1::2]))
 
-        self.whole = buffered(-1, seen.exchange)
-        self.stops = [buffered(*stop) for stop in seen.stops]
+        self.whole = buffered(-1, outline.whole)
+        self.stops = [buffered(*stop) for stop in outline.stops]
         self._launches = graphs.capture(lambda cut: self._capture(call, cut))
 
     def _capture(self, call: Call, cut: Callable[[], None]) -> None:
@@ -200,7 +203,8 @@ class Program:
 
         whole = self.whole
         try:
-            effect, made, _ = call.run(call.layout.tensors(whole.given), visit)
+            with compat.noting_transfers(is_capturing):  # which gives the capture up
+                effect, made, _ = call.run(call.layout.tensors(whole.given), visit)
         finally:
             if not (kept_nothing := self.state.holds()):
                 self.state.restore()

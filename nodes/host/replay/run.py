@@ -114,7 +114,7 @@ class Run:
             self._reason = reason
             return function(*args, **kwargs)
         if module not in self._units:
-            if self.means.steps_left < 2:
+            if self.means.steps_left < 1:
                 self._reason = self._reason or TOO_SHORT
                 return function(*args, **kwargs)
             self._units[module] = Unit(module, self.means)

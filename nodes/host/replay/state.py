@@ -17,6 +17,7 @@ from .reach import functions_in, reach_of
 OFFLOADED = "some of its weights are offloaded"
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _INHERITED = frozenset(vars(nn.Module()))
+_SIMPLE = frozenset((bool, int, float, str, tuple, type(None)))
 _EDITS = ("weight_function", "bias_function")
 
 
@@ -28,6 +29,7 @@ class State:
         self.modules = list(module.modules())
         self._revision, self._count = revision, revision.count
         self._boxes: list[Any] = []
+        self._empty: list[Any] = []  # most are, and copies of them all would set off the garbage collector
         self._tensors: list[Tensor] = []
         functions: set[tuple[str, FunctionType]] = set()
         for part in self.modules:
@@ -40,7 +42,9 @@ class State:
 
     def _add(self, part: nn.Module, device: torch.device, functions: set[tuple[str, FunctionType]]) -> None:
         state = vars(part)
-        self._boxes += state, *map(state.__getitem__, _TABLES)
+        self._boxes.append(state)
+        for table in map(state.__getitem__, _TABLES):
+            (self._boxes if table else self._empty).append(table)
         for hook in (*state["_forward_pre_hooks"].values(), *state["_forward_hooks"].values()):
             self.fault = f"{origin(hook)} has a hook on {type(part).__name__}"
         if "_compiled_call_impl" in state or compat.has_own_graph(part):
@@ -51,8 +55,10 @@ class State:
         self._tensors += (x for x in weights if type(x) in (Tensor, nn.Parameter))
         for name in state.keys() - _INHERITED:
             value = state[name]
+            if type(value) in _SIMPLE:
+                continue
             if name in _EDITS:
-                self._boxes.append(value)
+                self._empty.append(value)
                 for edit in value:
                     self.fault = f"{origin(edit)} changes a weight at every call"
             elif callable(value) or type(value) in (list, dict, set) or hasattr(value, "__dict__"):
@@ -70,7 +76,7 @@ class State:
 
     def holds(self) -> bool:
         try:
-            same = self.is_current and self._boxes == self._copies
+            same = self.is_current and not any(self._empty) and self._boxes == self._copies
         except (RuntimeError, ValueError):  # one array has replaced another
             return False
         return (
@@ -82,6 +88,8 @@ class State:
 
     def restore(self) -> None:
         """Take back what a capture has stored, which was never computed."""
+        for box in self._empty:
+            box.clear()
         for box, copy in zip(self._boxes, self._copies, strict=True):
             if isinstance(box, list):
                 box[:] = copy

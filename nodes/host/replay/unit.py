@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -10,17 +11,18 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import comfy.model_management
 import comfy.ops
 import torch
 from torch import nn
 
 from ....kernels.runtime.graphs import NOT_WARM, CaptureError
-from ....kernels.runtime.log import log, warn_once
+from ....kernels.runtime.log import warn_once
 from .. import compat
 from ..attention_state import Pass, Rehearsal, current_pass
 from ..fused.origin import origin
 from .means import Means
-from .program import Call, Diverged, Observation, Program, buffer_sizes, observe, restart
+from .program import Call, Diverged, Outline, Program, observe, restart
 from .spans import clones, copy
 from .state import OFFLOADED, State
 
@@ -30,9 +32,11 @@ TOO_SHORT = "the run is too short to gain by it"
 FINAL = frozenset((GPU_BOUND, NO_ROOM, TOO_SHORT))
 """If one of these holds for a network, it holds for its blocks."""
 _CHANGING = "its weights or its settings keep changing"
-_MOST_CASES = 12
+_KEEPS = "it keeps something between calls"
+_MOST_CASES, _MOST_KINDS = 12, 64  # in a run, and ever
 _MOST_LAG = 0.02  # seconds. A GPU that is further behind at the end of a call has not been waiting for Python.
 _LEAST_GAIN = 0.05
+_CAPTURE_CALLS = 2
 
 
 @dataclass
@@ -40,8 +44,18 @@ class Experience:
     """Of one kind of call, from one run to the next."""
 
     fault: str | None = None
-    cost: float = 0.0  # seconds for a capture
+    cost: float = math.inf  # the fewest seconds that a capture has taken
     gain: float | None = None  # seconds that a replay saves. None until one has given the bits of an ordinary call.
+    outline: Outline | None = None  # of the last call that was captured
+    residency: Any = None  # where the weights were then
+
+
+@dataclass
+class _Known:
+    """Of a module."""
+
+    names: set[str]  # all that its code names
+    kinds: dict[int, Experience] = field(default_factory=dict)
 
 
 @dataclass
@@ -55,16 +69,18 @@ class _Case:
     ranges: list[Any] = field(default_factory=list)
     pages: list[bytes] | None = None
     rehearsal: Rehearsal | None = None
-    uses: int = 0
+    captures: int = 0
+    uses: int = 0  # of the present program
 
     def strike(self, reason: str) -> None:
         """A first call loads weights and plans kernels, so a reason counts only when it comes up again."""
         self.strikes[reason] += 1
         if self.strikes[reason] > 1 + (reason == NOT_WARM):
             self.refusal = reason
+            self.experience.fault = reason if reason == _KEEPS else None
 
 
-_experience: WeakKeyDictionary[nn.Module, dict[int, Experience]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 
 
 def _settings() -> Hashable:
@@ -79,15 +95,17 @@ class Unit:
 
     def __init__(self, module: nn.Module, means: Means) -> None:
         self.module, self.means = module, means
-        self.calls = self.replays = 0
+        self.replays = 0
         self.reason: str | None = None  # why the last call that could not be replayed was not
         self.visitors: set[str] = set()
-        self._state = self._new_state()
-        self._names, self._fault = self._state.reach.names, self._state.fault
+        self._state: State | None = None
         self._cases: dict[Hashable, _Case] = {}
+        self._known = _known.get(module) or _known.setdefault(module, _Known(self._present_state().reach.names))
 
-    def _new_state(self) -> State:
-        return State(self.module, self.means.device, self.means.revision)
+    def _present_state(self) -> State:
+        if self._state is None or not self._state.holds():
+            self._state = State(self.module, self.means.device, self.means.revision)
+        return self._state
 
     def release(self) -> None:
         for case in self._cases.values():
@@ -95,85 +113,107 @@ class Unit:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any, otherwise: Callable[[str], Any]) -> Any:
         """`otherwise` makes a call that is not going to be replayed, and is told why."""
-        self.calls += 1
-        if self._fault:
-            return self._refuse(self._fault, otherwise)
-        call, attention = Call(function, args, kwargs, self._names, self.means.device), current_pass(None)
+        call, attention = Call(function, args, kwargs, self._known.names, self.means.device), current_pass(None)
         if call.values.unreadable is not None:
             return self._refuse(f"it is given a {type(call.values.unreadable).__name__}", otherwise)
-        kind = call.form, call.layout, _settings()
-        key = kind, attention and attention.position
-        case = self._cases.get(key)
-        if case is None:
-            if len(self._cases) >= _MOST_CASES:
-                return self._refuse("its arguments keep changing", otherwise)
-            experience = _experience.setdefault(self.module, {}).setdefault(hash(kind), Experience())
-            case = self._cases[key] = _Case(experience, experience.fault)
+        if (case := self._case(call, attention)) is None:
+            return self._refuse("its arguments keep changing", otherwise)
         if case.program is not None and (result := self._replay(case, case.program, call)):
             return result[0]
-        if case.refusal is None and not self._pays(case.experience):
-            case.refusal = TOO_SHORT
-        if case.refusal is not None:
+        state = None if case.refusal else self._prepare(case)
+        if state is None:
+            return self._refuse(case.refusal or _CHANGING, otherwise)
+        # The last run has shown what the call does, so this one need not be observed. Attention's guard must see it.
+        experience = case.experience
+        known = experience.gain is not None and experience.residency == (case.ranges, case.pages)
+        if known and experience.outline and attention is None and not case.captures:
+            self._capture(case, call, experience.outline, state)
+            if case.program is not None and (result := self._replay(case, case.program, call)):
+                return result[0]
+        if case.refusal or not self._pays(experience, self.means.steps_left):
+            case.refusal = case.refusal or TOO_SHORT
             return self._refuse(case.refusal, otherwise)
-        if not self._state.holds():
-            self._state = self._new_state()
-        if self._state.fault or not self._state.reach.names <= self._names:
-            return self._refuse(self._state.fault or _CHANGING, otherwise)
-        return self._observe(case, call, attention)
+        return self._observe(case, call, state, attention)
+
+    def _case(self, call: Call, attention: Pass | None) -> _Case | None:
+        kind, kinds = (call.form, call.layout, _settings()), self._known.kinds
+        key = kind, attention and attention.position
+        if (case := self._cases.get(key)) is None and len(self._cases) < _MOST_CASES:
+            if len(kinds) >= _MOST_KINDS:
+                kinds.clear()
+            experience = kinds.setdefault(hash(kind), Experience())
+            case = self._cases[key] = _Case(experience, experience.fault)
+        return case
 
     def _refuse(self, reason: str, otherwise: Callable[[str], Any]) -> Any:
         self.reason = reason
         return otherwise(reason)
 
-    def _pays(self, experience: Experience) -> bool:
-        left = self.means.steps_left
-        return left >= 2 if experience.gain is None else left * experience.gain > experience.cost
+    def _pays(self, experience: Experience, calls: int) -> bool:
+        """The first run of a kind is the one that finds out."""
+        return calls >= 2 if experience.gain is None else calls * experience.gain > experience.cost
 
-    def _observe(self, case: _Case, call: Call, attention: Pass | None) -> Any:
-        graphs, state, position = self.means.graphs, self._state, attention and len(attention.blocks)
-        if not self.means.has_room([]):
-            case.refusal = self.reason = NO_ROOM
-            return call.function(*call.args, **call.kwargs)
-        case.ranges = compat.filled_ranges(state.modules)
-        with compat.holding_ranges(case.ranges) as pages:
-            case.pages = pages
-        start = time.perf_counter()
-        with compat.noting_transfers() as transfers:
-            seen = observe(call, graphs.random_state)
+    def _prepare(self, case: _Case) -> State | None:
+        """The module's state, unless it rules a capture out."""
+        if not self._pays(case.experience, self.means.steps_left + (case.experience.gain is not None)):
+            case.refusal = TOO_SHORT
+        elif not self.means.has_room([]):
+            case.refusal = NO_ROOM
+        elif (state := self._present_state()).fault:
+            case.refusal = state.fault
+        elif not state.reach.names <= self._known.names:  # the call was read with too few of them
+            self._known.names = self._known.names | state.reach.names
+        else:
+            case.ranges = compat.filled_ranges(state.modules)
+            with compat.holding_ranges(case.ranges) as case.pages:
+                return state
+        return None
+
+    def _observe(self, case: _Case, call: Call, state: State, attention: Pass | None) -> Any:
+        graphs, position, start = self.means.graphs, len(attention.blocks) if attention else 0, time.perf_counter()
+        transfers: list[Any] = []
+        with compat.noting_transfers(transfers.append):
+            result, outline, fault = observe(call, graphs.random_state)
         keeps_up = graphs.catches_up(min((time.perf_counter() - start) / 4, _MOST_LAG))
-        if transfers or pages is None:
+        if transfers or case.pages is None:
             case.strike(OFFLOADED)
         elif not keeps_up:
             case.refusal = GPU_BOUND
-        elif seen.fault or not state.holds():
-            case.strike(seen.fault or "it keeps something between calls")
-        elif seen.stops and attention is not None:  # which tells its callers apart by the Python stack
-            case.refusal = f"{origin(call.guests.patches[seen.stops[0][0]])} and W8A8 Attention both work inside it"
-        elif not self.means.has_room(buffer_sizes(seen)):
-            case.refusal = NO_ROOM if not seen.stops else "there is too little free memory for its patches' tensors"
+        elif fault or not state.holds():
+            case.strike(fault or (_KEEPS if state.is_current else _CHANGING))
+        elif outline.stops and attention is not None:  # which tells its callers apart by the Python stack
+            case.refusal = f"{origin(call.guests.patches[outline.stops[0][0]])} and W8A8 Attention both work inside it"
         else:
-            case.rehearsal = None if attention is None else Rehearsal(attention, position or 0)
-            self._capture(case, call, seen)
+            case.rehearsal = None if attention is None else Rehearsal(attention, position)
+            self._capture(case, call, outline, state)
         self.reason = case.refusal or self.reason
-        return seen.result
+        return result
 
-    def _capture(self, case: _Case, call: Call, seen: Observation) -> None:
-        start = time.perf_counter()
+    def _capture(self, case: _Case, call: Call, outline: Outline, state: State) -> None:
+        start, experience = time.perf_counter(), case.experience
+        case.captures, case.uses = case.captures + 1, 0
+        if not self.means.has_room(outline.buffer_sizes):
+            case.refusal = f"{NO_ROOM} for what its patches get" if outline.stops else NO_ROOM
+            return
         with compat.holding_ranges(case.ranges) as pages:
             if pages != case.pages:
                 return case.strike(OFFLOADED)
             try:
                 with case.rehearsal or nullcontext():
-                    case.program = Program(call, seen, self._state, self.means.graphs, self.means.buffers)
+                    case.program = Program(call, outline, state, self.means.graphs, self.means.buffers)
             except CaptureError as error:
                 if str(error) == NOT_WARM:
                     return case.strike(NOT_WARM)
-                case.refusal = case.experience.fault = str(error)
-            except Exception as error:  # the call has its result already
-                log.debug("W8A8: capturing %s failed", type(self.module).__name__, exc_info=True)
+                case.refusal = experience.fault = str(error)
+                return
+            except comfy.model_management.InterruptProcessingException:
+                raise
+            except Exception as error:  # an ordinary call will raise it too, if it is the model's
                 case.refusal = f"capturing it raised {type(error).__name__}: {error}".splitlines()[0]
-        case.uses, case.experience.cost = 0, time.perf_counter() - start
-        self.visitors.update(origin(call.guests.patches[slot]) for slot, _ in seen.stops)
+                return
+        experience.cost = min(experience.cost, time.perf_counter() - start)
+        experience.outline, experience.residency = outline, (case.ranges, case.pages)
+        self.visitors.update(origin(call.guests.patches[slot]) for slot, _ in outline.stops)
 
     def _replay(self, case: _Case, program: Program, call: Call) -> tuple[Any] | None:
         """The result, or None if the program is out of date and has been dropped."""
@@ -228,6 +268,7 @@ class Unit:
         program.launch_all()
         graphs.wait()
         case.experience.gain = ordinary - (time.perf_counter() - start) - checking
+        case.experience.cost = min(case.experience.cost, _CAPTURE_CALLS * ordinary)  # a first one sets much up
         if case.experience.gain < _LEAST_GAIN * ordinary:
             case.program = None
             case.refusal = case.experience.fault = self.reason = GPU_BOUND

@@ -11,7 +11,7 @@ from types import EllipsisType, FunctionType, NoneType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..attention_state import SLOT
 
@@ -130,9 +130,7 @@ class Values:
         if callable(value):
             if among_patches:
                 return "patch", self.guests.add(value)
-            if not self._admitting and (
-                isinstance(value, nn.Module) or (cls is FunctionType and not value.__closure__)
-            ):
+            if not self._admitting and cls is FunctionType and not value.__closure__:  # such as ComfyUI's attention
                 return "same", Same(value)
         elif cls.__module__.startswith("comfy.ldm.") and hasattr(value, "__dict__"):  # such as a block's modulation
             self._add_box(value, vars(value))
