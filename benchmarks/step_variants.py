@@ -40,10 +40,13 @@ class Contenders:
             self.base("w8a8")
         if name not in self._built:
             if self.home.type != "cpu":
-                self._built.clear()
-                timing.release()
+                self.forget()
             self._built[name] = self._build(name)
         return self._built[name]
+
+    def forget(self) -> None:
+        self._built.clear()
+        timing.release()
 
     def _build(self, name: str) -> Any:
         if name == "bf16":
