@@ -219,7 +219,7 @@ def table(rows: list[dict[str, Any]]) -> str:
     """Models that fuse alike share a line."""
     lines: dict[str, list[str]] = {}
     for row in rows:
-        briefs = sorted({block.brief for block in row["blocks"] if block.brief != "0/0/0/0"}, reverse=True)
+        briefs = sorted({block.brief for block in row["blocks"] if block.is_fused or block.unfused}, reverse=True)
         lines.setdefault(", ".join(briefs) or "nothing", []).append(row["model"])
     body = (f"| {', '.join(models)} | {cell} |" for cell, models in lines.items())
     return "\n".join(["| Models | Blocks |", "|---|---|", *body])
@@ -232,11 +232,9 @@ if __name__ == "__main__":
     bootstrap.use_comfyui(cpu=not torch.cuda.is_available())
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="classes of supported_models; all that can be built by default")
-    parser.add_argument("--general", action="store_true", help="leave the families' files out")
     chosen = parser.parse_args()
     if unknown := set(chosen.models) - set(available()):
         parser.error(f"no tiny model for {', '.join(sorted(unknown))}. There are: {', '.join(available())}")
-    importlib.import_module("comfyui_w8a8.nodes.host.fused").use_families = not chosen.general  # type: ignore[attr-defined]
     results = [sweep(name) for name in chosen.models or available()]
     print(table(results))
     worst = torch.tensor([row["error"] for row in results]).max()

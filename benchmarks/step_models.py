@@ -25,7 +25,6 @@ from comfy_api.torch_helpers import set_torch_compile_wrapper
 from torch import Tensor
 
 from comfyui_w8a8.nodes.attention import W8A8Attention
-from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
 
@@ -183,12 +182,6 @@ def load_stock_int8(architecture: Architecture, home: torch.device, layers: dict
 def patched(model: Any, **options: Any) -> Any:
     """Through the real node."""
     return W8A8Patch.execute(model, **options).result[0]
-
-
-def without_families(model: Any) -> Any:
-    """Every block gets the general fusion. This tells which of the families' files are still worth having."""
-    with mock.patch.object(fused, "use_families", False):
-        return patched(model)
 
 
 def with_attention(model: Any, precision: str) -> Any:

@@ -13,7 +13,7 @@ from step_models import Architecture
 
 from comfyui_w8a8.nodes.host import replay
 
-# A name is one of these, "w8a8_general", "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>",
+# A name is one of these, "bf16", "stock_int8" or "stock_fp8", then any of "+lora<rank>",
 # "+compile", "+cudnn", "+replay" for a stock model, and "+attention" or "+exact" for W8A8Attention.
 NODE_OPTIONS: dict[str, dict[str, Any]] = {
     "w8a8": {},
@@ -55,8 +55,6 @@ class Contenders:
             return models.load_stock_fp8(self.architecture, self.home)
         if name == "stock_int8":
             return models.load_stock_int8(self.architecture, self.home, self._layers)
-        if name == "w8a8_general":
-            return models.without_families(self.float)
         start = timing.now()
         model = models.patched(self.float, **NODE_OPTIONS[name])
         self.convert_s[name] = timing.now() - start

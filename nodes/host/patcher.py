@@ -225,7 +225,7 @@ def adopt(patcher: Any, options: Options, report: Report) -> Any:
     route_input_act()
     disband_groups(patcher.model)
     if options.fuse_blocks:
-        from . import fused  # imports model families, which only a conversion needs
+        from . import fused  # which only a conversion needs
 
         report.notes.extend(fused.apply(patcher.model))
     patcher.size = 0

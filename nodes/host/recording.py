@@ -1,4 +1,4 @@
-"""Whether this thread is recording a block for the general fusion. It is here so that asking imports none of that."""
+"""Whether this thread is recording a block for its fusion. It is here so that asking imports none of that."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ class Block:
 
     def _attend(self, qkv: Tensor) -> Tensor:
         q, k, v = qkv.view(1, self.tokens, 3, self.heads, _HEAD).unbind(2)
-        q, k = self.rope.launch(q, self.gain, 1e-6, k, self.gain, 1e-6, self.rotations)
+        q, k = self.rope.launch((q, self.gain, 1e-6, q), (k, self.gain, 1e-6, k), self.rotations[:, :, None])
         # Elsewhere than on NVIDIA's cards torch may hold every score in memory.
         step = self.heads if card(self.device).sm else 4
         groups = zip(*(x.transpose(1, 2).split(step, 1) for x in (q, k, v)), strict=True)

@@ -82,7 +82,11 @@ def test_small_kernels(arch):
     compiled("quantize_cuda", arch, [(None, problem) for problem in quantizers])
     compiled("lora_down_cuda", arch, [(shape, LoraDown(9, 32, 3072, half)) for shape in lora_down_cuda.TILES])
     ropes = QkRope(1, 9, 24, 24, 128, False, half, half, F32), QkRope(1, 9, 40, 0, 128, True, F32, half, None)
-    compiled("qk_rope_cuda", arch, [(None, problem) for problem in ropes])
+    compiled(
+        "qk_rope_cuda",
+        arch,
+        [(None, problem) for problem in (*ropes, QkRope(1, 9, 32, 32, 128, True, half, half, half, True, True))],
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_90", "sm_120"])

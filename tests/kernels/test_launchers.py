@@ -153,12 +153,14 @@ def test_lora_down(launched):
 
 
 def test_qk_rope(launched):
-    q, k, table = half(2, 9, 5, 64)[:, :7, :4], half(2, 8, 3, 64)[:, :7, :2], torch.zeros(1, 7, 32, 2, 2)
-    q_weight, k_weight = half(64), half(64)
-    Row("qk_rope_cuda")(q, q_weight, 0.25, k, k_weight, 0.5, table)
-    strides = {"q_item_stride": 2880, "q_token_stride": 320, "k_item_stride": 1536, "k_token_stride": 192}
-    rest = {"table_item_stride": 0, "table_token_stride": 128, "q_eps": 0.25, "k_eps": 0.5, "tokens": 7, "blocks": 28}
-    assert launched == [at(q=q, k=k, q_weight=q_weight, k_weight=k_weight, table=table) | strides | rest]
+    q, k, table = half(2, 9, 5, 64)[:, :7, :4], half(2, 8, 3, 64)[:, :7, :2], torch.zeros(1, 7, 1, 32, 2, 2)
+    q_weight, k_weight, q_out = half(64), half(64), half(2, 4, 7, 64).transpose(1, 2)
+    Row("qk_rope_cuda")((q, q_weight, 0.25, q_out), (k, k_weight, 0.5, k), table)
+    steps = {"q": (2880, 320, 64), "q_out": (1792, 64, 448), "k": (1536, 192, 64), "k_out": (1536, 192, 64)}
+    strides = {f"{x}_{axis}": steps[x][i] for x in steps for i, axis in enumerate(("item", "token", "head"))}
+    rest = {"table_item": 0, "table_token": 128, "q_eps": 0.25, "k_eps": 0.5, "tokens": 7, "blocks": 28}
+    addresses = at(q=q, k=k, q_weight=q_weight, k_weight=k_weight, q_out=q_out, k_out=k, table=table)
+    assert launched == [addresses | strides | rest]
 
 
 def test_weight_only(launched):

@@ -6,14 +6,17 @@ from comfyui_w8a8.ops import qk_rope as ops
 from support.kernels import on
 
 
-def by_complex_numbers(x, weight, eps, angles):
+def by_complex_numbers(x, weight, eps, angles, halves=False):
     """The formula in float64, sharing nothing with the reference."""
-    y = x.double().reshape(*x.shape[:2], -1, weight.numel())
-    y = (y / (y.square().mean(-1, keepdim=True) + eps).sqrt() * weight).reshape(x.shape)
+    y = x.double()
+    if weight is not None:
+        y = y.reshape(*x.shape[:2], -1, weight.numel())
+        y = (y / (y.square().mean(-1, keepdim=True) + eps).sqrt() * weight).reshape(x.shape)
     if angles is None:
         return y
-    turned = torch.view_as_complex(y.unflatten(3, (-1, 2))) * torch.exp(1j * angles.double())[:, :, None]
-    return torch.view_as_real(turned).flatten(3)
+    pairs = y.chunk(2, 3) if halves else (y[..., ::2], y[..., 1::2])
+    turned = torch.complex(*pairs) * torch.exp(1j * angles.double())
+    return torch.cat([turned.real, turned.imag], 3) if halves else torch.view_as_real(turned).flatten(3)
 
 
 def matrices(angles):
@@ -22,35 +25,39 @@ def matrices(angles):
 
 @on("qk_rope_triton", "qk_rope_cuda", "qk_rope_cuda@turing", "qk_rope_torch")
 @pytest.mark.parametrize(
-    ("q_heads", "k_heads", "head_dim", "across", "table_items", "dtype"),
+    ("q_heads", "k_heads", "head_dim", "norm", "table", "halves", "in_place", "dtype"),
     [
-        (24, 24, 128, False, 2, torch.bfloat16),  # Flux
-        (40, 0, 128, True, 1, torch.float16),  # Wan
-        (5, 0, 128, True, 0, torch.float32),  # its cross-attention
-        (6, 2, 96, False, 1, torch.float32),  # Lumina
-        (1, 1, 16, False, 0, torch.float16),
+        (24, 24, 128, "head", (2, 1), False, True, torch.bfloat16),  # Flux
+        (40, 0, 128, "all", (1, 1), False, False, torch.float16),  # Wan
+        (5, 0, 128, "all", None, False, True, torch.float32),
+        (6, 2, 96, "head", (1, 1), False, True, torch.float32),  # Lumina
+        (1, 1, 16, "head", None, False, True, torch.float16),
+        (16, 16, 128, "head", (1, 1), True, True, torch.bfloat16),  # Anima
+        (32, 32, 64, "all", (2, 32), True, False, torch.bfloat16),  # LTX-2
+        (3, 3, 40, "head", (1, 3), True, True, torch.float32),
+        (9, 9, 128, None, (1, 9), False, False, torch.float16),
+        (3, 0, 72, None, None, False, False, torch.bfloat16),  # a copy
     ],
 )
 def test_matches_the_formula_and_writes_nothing_else(
-    kernel, kernel_device, q_heads, k_heads, head_dim, across, table_items, dtype
+    kernel, kernel_device, q_heads, k_heads, head_dim, norm, table, halves, in_place, dtype
 ):
     buffer = noise(2, 7, q_heads + k_heads + 1, head_dim).to(kernel_device, dtype)
     buffer[0, 3] = 0
-    before = buffer.clone()
-    q, k, _ = buffer[:, 2:].split([q_heads, k_heads, 1], 2)
-    weights = [noise(head_dim * (q_heads if across else 1), seed=seed).to(kernel_device, dtype) for seed in (1, 2)]
-    angles = noise(table_items, 7, head_dim // 2, seed=3).to(kernel_device) if table_items else None
-    expected = [
-        by_complex_numbers(x, weight, eps, None if angles is None else angles[:, 2:])
-        for x, weight, eps in zip((q, k) if k_heads else (q,), weights, (1e-6, 0.5), strict=False)
-    ]
-    table = None if angles is None else matrices(angles)[:, 2:]
+    target = buffer if in_place else buffer.transpose(1, 2).contiguous().transpose(1, 2)
+    before, width = buffer.clone(), head_dim * (q_heads if norm == "all" else 1)
+    sources, outs = (x[:, 2:].split([q_heads, k_heads, 1], 2)[: 1 + bool(k_heads)] for x in (buffer, target))
+    weights = [norm and noise(width, seed=seed).to(kernel_device, dtype) for seed in (1, 2)]
+    operands = list(zip(sources, weights, (1e-6, 0.5), outs, strict=False))
+    angles = table and noise(table[0], 7, table[1], head_dim // 2, seed=3).to(kernel_device)
+    expected = [by_complex_numbers(*operand[:3], table and angles[:, 2:], halves) for operand in operands]
 
-    kernel(q, weights[0], 1e-6, *((k, weights[1]) if k_heads else (None, None)), 0.5, table)
+    kernel(*(*operands, None)[:2], table and matrices(angles)[:, 2:], halves=halves)
 
-    for got, wanted in zip((q, k), expected, strict=False):
+    for got, wanted in zip(outs, expected, strict=True):
         torch.testing.assert_close(got.double(), wanted, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
-    assert torch.equal(buffer[:, :2], before[:, :2]) and torch.equal(buffer[:, :, -1], before[:, :, -1])
+    assert torch.equal(target[:, :2], before[:, :2]) and torch.equal(target[:, :, -1], before[:, :, -1])
+    assert in_place or torch.equal(buffer, before)
 
 
 def test_heads_that_are_not_adjacent(kernel_device):
@@ -88,5 +95,5 @@ def test_offsets_past_two_to_the_31(kernel):
     q = buffer.as_strided((1, 2050, 2, 64), (0, 2**20, 64, 1)).copy_(noise(1, 2050, 2, 64))
     weight = noise(64, seed=1).to(q)
     expected = by_complex_numbers(q, weight, 1e-6, None)
-    kernel(q, weight, 1e-6, None, None, 0.0, None)
+    kernel((q, weight, 1e-6, q), None, None)
     torch.testing.assert_close(q, expected.half())

@@ -41,7 +41,7 @@ def launches(card):
             ("quantize_triton", Quantize(2, 512, BF16, codes=E4M3)),
             ("lora_down_triton", LoraDown(512, 128, 512, BF16)),
             ("qk_rope_triton", QkRope(1, 2, 48, 12, 128, False, BF16, BF16, F32)),
-            ("qk_rope_triton", QkRope(1, 2, 40, 0, 128, True, BF16, BF16, F32)),
+            ("qk_rope_triton", QkRope(1, 2, 32, 0, 128, True, BF16, BF16, BF16, True, True)),
             ("expand_triton", Expand(64, 512)),
             *(("weight_only_triton", Matmul(32, layout, BF16, True)) for layout in layouts),
             *(("dequantize_triton", Dequantize(layout, BF16)) for layout in layouts),

@@ -18,7 +18,6 @@ from comfyui_w8a8.nodes.attention import W8A8Attention
 from comfyui_w8a8.nodes.comparison.sheet import draw
 from comfyui_w8a8.nodes.host.attention_state import SLOT, last_run
 from comfyui_w8a8.nodes.host.comparing import compare
-from comfyui_w8a8.nodes.host.fused.block import FusedForward
 from comfyui_w8a8.nodes.host.sampling import Sampling
 from comfyui_w8a8.ops.attention import contest, guard, int8
 from support import models
@@ -109,19 +108,16 @@ def test_exact_changes_nothing_and_the_input_model_keeps_its_attention(model, ca
     assert torch.equal(sample(model), expected)
 
 
-def test_before_or_after_the_patch_with_a_lora_fused_and_offloaded():
-    model, lora, fused = flux(), models.lora(flux()), []
+def test_before_or_after_the_patch_with_a_lora_fused_and_offloaded(caplog):
+    model, lora = flux(), models.lora(flux())
     before, after = with_lora(patch(attend(model)), lora), attend(with_lora(patch(model), lora))
-
-    def noting(run):
-        return lambda *args: fused.append(result := run(*args)) or result
 
     expected = sample(before)
     assert torch.equal(sample(after), expected)
     assert 0 < relative_error(expected, sample(with_lora(patch(model), lora))) < 0.03
-    with replaced(FusedForward, "run", noting), vram_budget(1 << 20):
+    with caplog.at_level(logging.INFO), vram_budget(1 << 20):
         assert relative_error(sample(attend(with_lora(patch(flux()), lora))), expected) < 0.03
-    assert [result is not NotImplemented for result in fused] == [True] * 6
+    assert "3 of 3 blocks ran fused" in caplog.text
     assert "6 of 6" in account(before) and list(last_run(after).errors()) == BLOCKS
 
 

@@ -19,23 +19,23 @@ NETWORKS = {  # the class, its arguments, the latent, the forward's extra argume
     "chroma": (
         Chroma, dict(_FLUX, in_channels=64, out_channels=64, patch_size=2, in_dim=64, out_dim=256, hidden_dim=128,
                      n_layers=1, txt_ids_dims=[]),
-        (2, 16, 8, 8), lambda: {"guidance": torch.zeros(2, device=blocks.DEVICE)}, "Flux single blocks (1)"),
+        (2, 16, 8, 8), lambda: {"guidance": torch.zeros(2, device=blocks.DEVICE)}, "SingleStreamBlock (1)"),
     "hunyuan_video": (
         HunyuanVideo, dict(_FLUX, in_channels=16, out_channels=16, patch_size=[1, 2, 2], guidance_embed=False,
                            byt5=False, meanflow=False, use_cond_type_embedding=False, vision_in_dim=None,
                            meanflow_sum=False),
-        (2, 16, 2, 4, 8), dict, "Flux double blocks (1)"),
+        (2, 16, 2, 4, 8), dict, "DoubleStreamBlock (1)"),
     "qwen_image": (
         QwenImageTransformer2DModel, dict(num_layers=2, num_attention_heads=2, joint_attention_dim=128),
-        (2, 16, 1, 8, 8), dict, "Qwen-Image blocks (2)"),
+        (2, 16, 1, 8, 8), dict, "QwenImageTransformerBlock (2)"),
     "krea": (
         SingleStreamDiT, dict(features=256, txtdim=64, heads=2, kvheads=1, layers=2, txtlayers=2, txtheads=1,
                               txtkvheads=1),
-        (2, 16, 8, 8), dict, "Krea 2 blocks (2)"),
+        (2, 16, 8, 8), dict, "SingleStreamBlock (2)"),
     "z_image": (
         NextDiT, dict(in_channels=16, dim=256, n_layers=1, n_refiner_layers=1, n_heads=2, qk_norm=True,
                       cap_feat_dim=128, z_image_modulation=True, ffn_dim_multiplier=2.0),
-        (2, 16, 8, 8), lambda: {"num_tokens": 8}, "Z-Image and Lumina blocks (3)"),
+        (2, 16, 8, 8), lambda: {"num_tokens": 8}, "JointTransformerBlock (3)"),
 }
 # fmt: on
 

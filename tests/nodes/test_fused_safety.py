@@ -1,4 +1,4 @@
-"""A family's forward honours what the stock one honours, or steps aside; a changed host costs speed only."""
+"""ComfyUI's own blocks, fused, honour what the stock ones honour: patches, hooks, changed modules and changed code."""
 
 import copy
 import functools
@@ -14,9 +14,8 @@ from comfy.ldm.modules import attention
 
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.copy_tree import copy_tree
-from comfyui_w8a8.nodes.host.fused import steps
 from comfyui_w8a8.nodes.host.layer import quantized_layers
-from support import blocks, models
+from support import blocks, models, unseen
 
 
 def fused_block(name):
@@ -28,13 +27,11 @@ def fused_block(name):
     return block, arguments, plain
 
 
-def assert_steps_aside(block, arguments, plain, **keywords):
+def assert_honoured(block, arguments, plain, **keywords):
     expected = blocks.call_stock(block, arguments, **keywords)
     assert models.relative_error(expected, plain) > 0.01
-    for _ in range(3):  # the general fusion takes over: it tests itself, records, and then runs its tape
-        result, absorbed = blocks.call(block, arguments, **keywords)
-        assert not absorbed
-        assert models.relative_error(result, expected) < 2e-3
+    for _ in range(3):  # it tests itself, records, and then runs its tape
+        assert models.relative_error(blocks.call(block, arguments, **keywords)[0], expected) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -53,7 +50,7 @@ def assert_steps_aside(block, arguments, plain, **keywords):
     ],
 )
 def test_patches_inside_the_block(name, options):
-    assert_steps_aside(*fused_block(name), transformer_options=options)
+    assert_honoured(*fused_block(name), transformer_options=options)
 
 
 def test_patches_outside_the_block_leave_it_fused():
@@ -83,7 +80,7 @@ def test_an_attention_override_is_called_as_often_as_by_the_stock_block(name):
 def test_a_hook_is_run_and_fusion_returns_when_it_goes(path):
     block, arguments, plain = fused_block("flux_double")
     with block.get_submodule(path).register_forward_hook(lambda module, given, result: -result):
-        assert_steps_aside(block, arguments, plain)
+        assert_honoured(block, arguments, plain)
     assert torch.equal(blocks.call(block, arguments)[0], plain)
 
 
@@ -91,14 +88,14 @@ def test_a_hook_on_every_module():
     block, arguments, plain = fused_block("flux_single")
     hook = torch.nn.modules.module.register_module_forward_hook
     with hook(lambda module, given, result: -result if module is block.pre_norm else None):
-        assert_steps_aside(block, arguments, plain)
+        assert_honoured(block, arguments, plain)
 
 
 def test_an_object_patch_on_a_forward():
     block, arguments, plain = fused_block("wan_t2v")
     original = block.cross_attn.forward
     block.cross_attn.forward = lambda x, *args, **kwargs: x
-    assert_steps_aside(block, arguments, plain)
+    assert_honoured(block, arguments, plain)
     block.cross_attn.forward = original  # how ComfyUI takes a patch out
     assert torch.equal(blocks.call(block, arguments)[0], plain)
 
@@ -106,34 +103,28 @@ def test_an_object_patch_on_a_forward():
 def test_an_object_patch_on_another_method():
     block, arguments, plain = fused_block("qwen")
     block._apply_gate = lambda x, y, *_: y
-    assert_steps_aside(block, arguments, plain)
+    assert_honoured(block, arguments, plain)
 
 
 def test_a_subclass_put_on_top():
     block, arguments, plain = fused_block("qwen")
     block.__class__ = type("Theirs", (type(block),), {"_apply_gate": lambda self, x, y, *_: y})
-    assert_steps_aside(block, arguments, plain)
-
-
-def test_a_host_that_a_family_cannot_import_from_is_reported(monkeypatch):
-    monkeypatch.setitem(sys.modules, f"{fused.__name__}.krea", None)
-    lines = fused.apply(blocks.build("krea"))
-    assert "SingleStreamBlock. Inspecting it raised ModuleNotFoundError" in lines[-1]
+    assert_honoured(block, arguments, plain)
 
 
 def test_a_swapped_module():
     block, arguments, plain = fused_block("flux_single")
     block.mlp_act = torch.nn.Tanh()
-    assert_steps_aside(block, arguments, plain)
+    assert_honoured(block, arguments, plain)
 
 
 def test_modulation_of_token_ranges():
-    assert_steps_aside(*fused_block("flux_single"), modulation_dims=[(0, 8, 0)])
+    assert_honoured(*fused_block("flux_single"), modulation_dims=[(0, 8, 0)])
 
 
 def test_ranges_that_leave_a_gap():
     block, (x, t_emb, _, table), plain = fused_block("minimax")
-    assert_steps_aside(block, (x, t_emb, [(0, 3, 1), (12, 32, 0)], table), plain)
+    assert_honoured(block, (x, t_emb, [(0, 3, 1), (12, 32, 0)], table), plain)
 
 
 @pytest.mark.parametrize(
@@ -143,13 +134,17 @@ def test_code_that_another_pack_replaces_later(monkeypatch, owner, name):
     block, arguments, plain = fused_block("flux_single")
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: -original(*args, **kwargs)))
-    assert_steps_aside(block, arguments, plain)
+    assert_honoured(block, arguments, plain)
 
 
 def test_code_that_another_pack_has_replaced_is_not_trusted_even_if_it_agrees(monkeypatch):
     original = math.apply_rope
     monkeypatch.setattr(math, "apply_rope", functools.wraps(original)(lambda *args: original(*args)))
-    assert "apply_rope is not ComfyUI's own" in fused.apply(blocks.build("flux_single"))[1]
+    block = blocks.build("flux_single")
+    fused.apply(block)
+    unseen.assert_same(block, blocks.examples(block)[0], {})
+    [outcome] = unseen.outcomes(block)
+    assert "has replaced apply_rope" in outcome.unfused
 
 
 def test_a_replaced_attention_function_is_used(monkeypatch):
@@ -180,18 +175,19 @@ def edited_host(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "fault"),
+    ("old", "new"),
     [
-        ("(1 + mod.scale)", "(1.001 + mod.scale)", "away"),
-        ('nn.GELU(approximate="tanh")', "nn.GELU()", "away"),
-        ("x += apply_mod", "x = x + apply_mod", "changes other things"),
-        ("self.mlp_act(mlp)", "self.mlp_act(mlp).clamp(max=1000)", "clamps"),
-        ("attn_mask=None, ", "mask=None, ", "raised"),
+        ("(1 + mod.scale)", "(1.001 + mod.scale)"),
+        ('nn.GELU(approximate="tanh")', "nn.GELU()"),
+        ("x += apply_mod", "x = x + apply_mod"),
+        ("self.mlp_act(mlp)", "self.mlp_act(mlp).clamp(max=1)"),
+        ("q, k = self.norm(q, k, v)", "q, k = self.norm(q * 2, k, v); k = k * 3"),
     ],
 )
-def test_a_changed_host_is_caught_and_reported(edited_host, old, new, fault):
-    lines = fused.apply(edited_host(old, new))
-    assert lines[1].startswith("Only the general fusion: 1 Flux single blocks") and fault in lines[1]
+def test_a_changed_host_is_followed(edited_host, old, new):
+    block = edited_host(old, new)
+    fused.apply(block)
+    assert unseen.assert_same(block, blocks.examples(block)[0], {})["norms"]
 
 
 @pytest.mark.parametrize(
@@ -206,31 +202,16 @@ def test_a_changed_host_is_caught_and_reported(edited_host, old, new, fault):
 def test_an_option_that_the_host_gains_is_honoured(edited_host, condition, keywords):
     old = "transformer_options={}) -> Tensor:\n"
     block = edited_host(old, f"transformer_options={{}}, flip=False):\n        if {condition}: x = -x\n")
-    assert fused.apply(block) == ["Fused: Flux single blocks (1)."]
+    assert fused.apply(block) == ["Fused: SingleStreamBlock (1)."]
     arguments = blocks.examples(block)[0]
-    assert_steps_aside(block, arguments, blocks.call(block, arguments)[0], **keywords)
-
-
-def test_a_fault_in_one_dtype_is_caught_on_first_use(edited_host, caplog):
-    block = edited_host("        return x\n", "        return -x if x.dtype == torch.bfloat16 else x\n")
-    assert len(fused.apply(block)) == 1
-    arguments = blocks.examples(block, torch.bfloat16)[0]
-    assert not blocks.call(block, arguments)[1]
-    assert "get only the general fusion in torch.bfloat16" in caplog.text
-
-
-def test_the_test_leaves_the_random_state_alone():
-    block = blocks.build("flux_double")
-    state = torch.get_rng_state()
-    fused.apply(block)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert_honoured(block, arguments, blocks.call(block, arguments)[0], **keywords)
 
 
 def test_a_copy_stays_fused_and_fusing_twice_is_harmless():
     block, arguments, plain = fused_block("wan_t2v")
     twin = copy_tree(block, {layer: layer.sibling() for layer in quantized_layers(block).values()})[id(block)]
     assert torch.equal(blocks.call(twin, arguments)[0], plain)
-    assert fused.apply(twin) == ["Fused: Wan blocks (1)."]
+    assert fused.apply(twin) == ["Fused: WanAttentionBlock (1)."]
     assert torch.equal(blocks.call(twin, arguments)[0], plain)
 
 
@@ -290,36 +271,15 @@ def test_autocast():
 def test_an_option_that_only_long_sequences_read_is_honoured(edited_host):
     line = "        if self.modulation:\n"
     block = edited_host(line, f'        if x.shape[1] > 16 and transformer_options.get("flip"): x = -x\n{line}')
-    assert fused.apply(block) == ["Fused: Flux single blocks (1)."]
+    assert fused.apply(block) == ["Fused: SingleStreamBlock (1)."]
     x, vec, *_ = blocks.examples(block)[0]
     arguments = x.repeat(1, 2, 1), vec, None
-    assert_steps_aside(block, arguments, blocks.call(block, arguments)[0], transformer_options={"flip": True})
+    assert_honoured(block, arguments, blocks.call(block, arguments)[0], transformer_options={"flip": True})
 
 
-@pytest.mark.parametrize("name", ["flux_double", "flux_single"])
-@pytest.mark.parametrize(("limit", "stays_fused"), [(16, True), (15, False)])
-def test_chunking_matters_only_past_the_hosts_limit(monkeypatch, name, limit, stays_fused):
-    monkeypatch.setattr(layers, "CHUNK_TOKENS", limit, raising=False)
-    block, arguments, _ = fused_block(name)
-    assert bool(blocks.call(block, arguments, transformer_options={"chunk_tokens": True})[1]) == stays_fused
-
-
-def test_a_kernels_first_use_does_not_pass_for_the_hosts_clamp(edited_host, monkeypatch):
-    original, first = steps.qk_rope, iter([True])
-
-    def checks_itself_once(q, *args):
-        if next(first, False):
-            for _ in range(4):
-                q.clamp(max=1)
-        original(q, *args)
-
-    monkeypatch.setattr(steps, "qk_rope", checks_itself_once)
-    assert "clamps" in fused.apply(edited_host("self.mlp_act(mlp)", "self.mlp_act(mlp).clamp(max=1000)"))[-1]
-
-
-def test_blocks_that_comfyui_has_loaded_are_still_tested_only_once():
+def test_blocks_that_comfyui_has_loaded_still_share_their_tapes():
     model = torch.nn.ModuleList(blocks.build("flux_single") for _ in range(2))
     for name, module in model.named_modules():
         module.seed_key = name  # left behind by dynamic VRAM
-    assert fused.apply(model) == ["Fused: Flux single blocks (2)."]
+    assert fused.apply(model) == ["Fused: SingleStreamBlock (2)."]
     assert type(model[0]) is type(model[1])

@@ -22,6 +22,7 @@ Linear = comfy.ops.manual_cast.Linear
 # How many layers get a norm, an activation, a gate and a residual, and how many reuse another's quantized input.
 WORK = {
     "ltx": (4, 1, 2, 3, 3),
+    "ltx2": (4, 1, 2, 3, 3),
     "anima": (5, 4, 3, 6, 3),
     "llama": (5, 1, 0, 2, 3),
     "t5": (0, 1, 0, 2, 3),  # its norm is written out in several operations
@@ -51,8 +52,7 @@ def counts(work):
 
 
 @pytest.mark.parametrize("name", WORK)
-def test_matches_the_stock_block_and_fuses_its_work(name, monkeypatch):
-    monkeypatch.setattr(fused, "use_families", False)
+def test_matches_the_stock_block_and_fuses_its_work(name):
     block, arguments, keywords = unseen.build(name)
     fused.apply(block)
     assert counts(assert_same(block, arguments, keywords)) == WORK[name]
@@ -61,8 +61,7 @@ def test_matches_the_stock_block_and_fuses_its_work(name, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["ltx", "anima", "moss_reference", "flux3", "krea_reference", "z_image"])
-def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype, monkeypatch):
-    monkeypatch.setattr(fused, "use_families", name != "z_image" or dtype is torch.float16)
+def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype):
     expected = unseen.call(*unseen.build(name)).result
     block, arguments, keywords = unseen.build(name, dtype, scheme="int8_convrot")
     stock_error = models.relative_error(unseen.call(block, arguments, keywords).result, expected)
@@ -75,8 +74,7 @@ def test_in_int8_it_is_as_close_to_exact_as_the_stock_block(name, dtype, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WORK)
-def test_on_the_packs_own_kernels(name, monkeypatch):
-    monkeypatch.setattr(fused, "use_families", False)
+def test_on_the_packs_own_kernels(name):
     block, arguments, keywords = unseen.build(name, torch.bfloat16, scheme="int8_convrot")
     fused.apply(block)
     first, _, taped = (unseen.call(block, arguments, keywords).result for _ in range(3))
@@ -112,8 +110,7 @@ def test_an_mlp_on_its_own(build, act):
     assert assert_same(module, (noise(2, 20, 256).to(blocks.DEVICE),), {})["activations"] == act
 
 
-def test_wan_is_modulated_by_frame_without_a_copy_for_each_token(monkeypatch):
-    monkeypatch.setattr(fused, "use_families", False)
+def test_wan_is_modulated_by_frame_without_a_copy_for_each_token():
     block, (x, _, *rest), _ = unseen.build("wan_t2v")
     fused.apply(block)
     arguments = (x, noise(2, 2, 6, 256).to(x), *rest)
@@ -183,7 +180,7 @@ def test_minimax_given_its_attention(monkeypatch):
     )
     monkeypatch.setattr(blocks.minimax, "DiTBlock", source["DiTBlock"])
     block, arguments, _ = unseen.build("minimax")
-    assert fused.apply(block) == ["Fused: MiniMax blocks (1)."]
+    assert fused.apply(block) == ["Fused: DiTBlock (1)."]
     given = {"attention": lambda h, **rest: -block.attn(h, **rest)}
     assert counts(assert_same(block, arguments, given)) == (1, 2, 1, 1, 0)
 
@@ -207,7 +204,6 @@ def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
     from comfyui_w8a8.nodes.host import layer
     from comfyui_w8a8.nodes.host.fused.general import rules
 
-    monkeypatch.setattr(fused, "use_families", False)
     block, arguments, keywords = unseen.build(name)
     fused.apply(block)
     away, fetched, acquire = [], Counter(), layer.acquire
@@ -226,6 +222,8 @@ def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
 @pytest.mark.parametrize("name", ["ltx", "anima", "moss", "qwen_reference"])
 def test_needs_no_more_memory_than_the_stock_block(name):
     block, arguments, keywords = unseen.build(name)
+    on_a_gpu = {"optimized_attention_override": lambda _, *args, **kwargs: attention.attention_pytorch(*args, **kwargs)}
+    keywords["transformer_options"] = on_a_gpu
     stock = unseen.peak_bytes(block, arguments, keywords)
     fused.apply(block)
     assert_same(block, arguments, keywords)

@@ -287,6 +287,35 @@ def test_options_count_only_where_they_are_read():
         assert_same(block, (*inputs(), {"gain": 3}), {})
 
 
+def test_a_unets_blocks_share_a_tape_and_their_patches_get_each_calls_options():
+    block, arguments, _ = unseen.build("unet")
+    fused.apply(block)
+
+    def scaled(x, extra):
+        return x * (extra["block_index"] + extra["block"][1] + len(extra["schedule"]) + extra["more"]["gain"])
+
+    def options(index):
+        own = {"block": ("input", index), "block_index": index, "schedule": torch.ones(index), "more": {"gain": index}}
+        return {"transformer_options": own | {"patches": {"middle_patch": [scaled]}}}
+
+    assert_same(block, arguments, options(1))
+    with unseen.recordings() as made:
+        assert_same(block, arguments, options(2))
+    assert not made and not reasons(block)
+
+
+@pytest.mark.parametrize("calls", [0, 3])
+def test_nothing_is_recorded_while_a_cuda_graph_is_captured(calls, monkeypatch):
+    block, arguments, keywords = unseen.build("ltx")
+    fused.apply(block)
+    for _ in range(calls):
+        unseen.call(block, arguments, keywords)
+    monkeypatch.setattr(fused.general, "is_capturing", lambda _: True)
+    with unseen.recordings() as made:
+        assert bool(assert_same(block, arguments, keywords)["norms"]) == bool(calls)
+    assert not made
+
+
 def test_a_patch_is_called_once_whatever_it_answers_and_may_keep_what_it_gets():
     block, arguments, _ = unseen.build("flux_double")
     fused.apply(block)

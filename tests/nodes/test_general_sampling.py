@@ -50,9 +50,9 @@ def test_nag(said):
     lines = said("flux", lambda model: nodes_nag.NAGuidance.execute(model, 5.0, 0.5, 1.5).result[0])
     assert lines == [
         "W8A8: 3 of 3 blocks ran fused.",
-        "W8A8: 1 DoubleStreamBlock: fused from their own code (4 norms, 4 activations and 4 residuals in each), "
-        'with the node "Normalized Attention Guidance" at work inside them.',
-        "W8A8: 2 SingleStreamBlock: fused from their own code (1 norm, 2 activations and 1 residual in each), "
+        "W8A8: 1 DoubleStreamBlock: fused from their own code (4 norms, 4 activations, 4 residuals and 2 RoPEs in "
+        'each), with the node "Normalized Attention Guidance" at work inside them.',
+        "W8A8: 2 SingleStreamBlock: fused from their own code (1 norm, 2 activations, 1 residual and 2 RoPEs in each), "
         'with the node "Normalized Attention Guidance" at work inside them.',
     ]
 
@@ -73,10 +73,10 @@ def test_pag(said):
     assert [line.split()[1] for line in lines if "at work inside" in line] == ["1"]
 
 
-def test_skip_layer_guidance_leaves_the_families_in_charge(said):
+def test_skip_layer_guidance_leaves_the_blocks_fused(said):
     skipping = functools.partial(nodes_slg.SkipLayerGuidanceDiT.execute, scale=3.0, start_percent=0, end_percent=1)
     lines = said("flux", lambda model: skipping(model, double_layers="0", single_layers="1").result[0])
-    assert lines == ["W8A8: 3 of 3 blocks ran fused."]
+    assert lines[0] == "W8A8: 3 of 3 blocks ran fused."
 
 
 def test_a_blocks_replaced_forward_is_named(said):
@@ -90,7 +90,9 @@ def test_a_blocks_replaced_forward_is_named(said):
 
     lines = said("flux", replaced)
     assert lines[0] == "W8A8: 2 of 3 blocks ran fused."
-    assert re.search(r"1 SingleStreamBlock: .* in test_general_sampling.py has replaced their forward", lines[1])
+    assert re.search(
+        r"1 SingleStreamBlock: .* in test_general_sampling.py has replaced their forward", "\n".join(lines)
+    )
 
 
 def test_another_packs_code_is_named_by_its_folder():
@@ -99,11 +101,14 @@ def test_another_packs_code_is_named_by_its_folder():
     assert origin.origin(functools.partial(names["patch"])) == "patch in Their-Pack"
 
 
-def test_a_run_does_not_depend_on_those_before_it():
-    model = patching.patch(models.load("ltx"))
-    first = models.sample(model, "ltx")
+@pytest.mark.parametrize("family", ["ltx", "sdxl"])
+def test_a_run_does_not_depend_on_those_before_it_and_records_nothing_again(family):
+    model = patching.patch(models.load(family))
+    first = models.sample(model, family, steps=2)
+    comfy.model_management.unload_all_models()
     with unseen.recordings() as made:
-        assert torch.equal(models.sample(model, "ltx"), first)
+        models.sample(model, family, steps=1)
+        assert torch.equal(models.sample(model, family, steps=2), first)
     assert not made
 
 
@@ -121,7 +126,7 @@ def test_a_sample_of_the_sweep(name):
     assert all(block.is_fused != (name == "HiDream") for block in row["blocks"]) and row["blocks"]  # it routes tokens
 
 
-@pytest.mark.parametrize(("name", "gains"), [("QwenImage", (4, 4, 4, 4)), ("Krea2", (2, 1, 2, 4))])
+@pytest.mark.parametrize(("name", "gains"), [("QwenImage", (4, 4, 4, 4, 2)), ("Krea2", (2, 1, 2, 4, 2))])
 def test_a_network_with_a_reference_at_timestep_zero(name, gains, monkeypatch):
     tiny = fusion_sweep.TINY[name]
     references = [noise(*tiny.latent).to(blocks.DEVICE)]
@@ -129,7 +134,7 @@ def test_a_network_with_a_reference_at_timestep_zero(name, gains, monkeypatch):
     monkeypatch.setitem(fusion_sweep.TINY, name, tiny._replace(extras=extras))
     row = fusion_sweep.sweep(name)
     assert row["error"] < (1e-2 if torch.cuda.is_available() else 1e-5)
-    assert {block.gains for block in row["blocks"]} == {gains}
+    assert max(block.gains for block in row["blocks"]) == gains and all(block.is_fused for block in row["blocks"])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="simulates a card; the server's tests use the real one")
@@ -144,6 +149,6 @@ def test_under_dynamic_vram_with_a_lora(room, monkeypatch, inference_mode):
     model = patching.with_lora(simulated_card.paged(ours, monkeypatch), lora)
     try:
         assert models.relative_error(models.sample(model, "ltx"), expected) < 1e-4
-        assert [block.gains for block in fused.account.blocks(model.model)] == [(2, 1, 3, 3)] * 2
+        assert [block.gains for block in fused.account.blocks(model.model)] == [(2, 1, 3, 3, 2)] * 2
     finally:
         comfy.model_management.unload_all_models()

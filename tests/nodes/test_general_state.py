@@ -60,7 +60,7 @@ def test_a_subclass_that_a_pack_derives_runs_once():
     assert said.unfused == "their class has been replaced by Derived"
 
 
-@pytest.mark.parametrize(("name", "part"), [("ltx", "ff"), ("wan_t2v", "self_attn")], ids=["tape", "family"])
+@pytest.mark.parametrize(("name", "part"), [("ltx", "ff"), ("wan_t2v", "self_attn")])
 def test_a_pack_that_patches_the_class_of_a_fused_part(name, part, monkeypatch):
     block, arguments, keywords = unseen.build(name)
     fused.apply(block)

@@ -19,7 +19,7 @@ import torch
 
 from comfyui_w8a8.kernels.runtime.memory import unrecorded
 from comfyui_w8a8.nodes.host import compat, residency
-from comfyui_w8a8.nodes.host.fused import check
+from comfyui_w8a8.nodes.host.fused.general import verify
 from comfyui_w8a8.nodes.host.layer import QLinear, revision_of
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.runner import Runner
@@ -244,7 +244,7 @@ def test_trials_and_hook_results_are_made_while_the_recorder_is_paused(monkeypat
     with unrecorded(), unrecorded():
         assert pauses == [1]
     model = patched_in_16_bits()
-    trials = record_calls(monkeypatch, check, "_difference", [], lambda *_: len(pauses))
+    trials = record_calls(monkeypatch, verify, "_distance", [], lambda *_: len(pauses))
     state = importlib.import_module("comfyui_w8a8.nodes.host.lora.state")
     branches = record_calls(monkeypatch, state, "side_branch", [], lambda *_: len(pauses))
     sample_with_hook(model, models.lora(model))
@@ -257,7 +257,7 @@ def test_a_full_card_during_a_trial_does_not_unfuse_the_block(monkeypatch, caplo
 
     model, expected = patched_in_16_bits(), sample(patched_in_16_bits())
     with monkeypatch.context() as short_of_memory, pytest.raises(RuntimeError, match="ALLOC_FAILED"):
-        short_of_memory.setattr(check, "_difference", full)
+        short_of_memory.setattr(verify, "_distance", full)
         sample(model)
     assert torch.equal(sample(model), expected)
     assert "unfused" not in caplog.text

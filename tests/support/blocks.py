@@ -15,8 +15,8 @@ from comfy.ldm.modules import attention
 from comfy.ldm.qwen_image import model as qwen
 from comfy.ldm.wan import model as wan
 
+from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
-from comfyui_w8a8.nodes.host.fused.fusion import Samples
 from comfyui_w8a8.nodes.host.layer import QLinear
 from comfyui_w8a8.ops.runner import Runner
 from comfyui_w8a8.ops.schemes import plan_format, quantize
@@ -64,13 +64,73 @@ def build(name, **settings):
     return quantized(BUILDERS[name](), **settings)
 
 
+class Samples:
+    """Random arguments, in batches of two. Two instances give the same values in the same order."""
+
+    def __init__(self, device, dtype):
+        self.device, self.dtype, self._drawn = device, dtype, 0
+
+    def normal(self, *shape, dtype=None):
+        self._drawn += 1
+        return noise(*shape, seed=self._drawn).to(self.device, dtype or self.dtype)
+
+    def tokens(self, count, width=256):
+        """Off centre and off unit size, so that no norm can pass for another or for none."""
+        return self.normal(2, count, width) * 0.7 + 0.3
+
+    def rotations(self, count, head_dim=128, batch=2):
+        """A RoPE table as Flux lays it out: float32 [batch, 1, count, head_dim / 2, 2, 2]."""
+        angle = self.normal(batch, 1, count, head_dim // 2, dtype=torch.float32)
+        return torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], -1).unflatten(-1, (2, 2))
+
+
+def _flux(block, s, other):
+    double = isinstance(block, flux.DoubleStreamBlock)
+    streams = (s.tokens(16), s.tokens(8))[: 1 + double]
+    mods, count = [flux.ModulationOut(*(s.tokens(1) for _ in range(3))) for _ in range(4)], 16 + 8 * double
+    vec = s.normal(2, 256) if block.modulation else (mods[:2], mods[2:]) if double else mods[0]
+    return *streams, vec, *((None, s.normal(2, count, count)) if other else (s.rotations(count), None))
+
+
+def _wan(_, s, by_frame):
+    e = s.normal(2, *((2, 6) if by_frame else (6,)), 256) * 0.3
+    return s.tokens(16), e, s.rotations(16, batch=1).movedim(1, 2), s.tokens(16), 8
+
+
+def _qwen(_, s, masked):
+    return s.tokens(16), s.tokens(8), s.normal(2, 8) if masked else None, s.normal(2, 256), s.rotations(24)
+
+
+def _krea(_, s, masked):
+    return s.tokens(16), s.tokens(1, 6 * 256), s.rotations(16, 64), s.normal(2, 16, 16) if masked else None
+
+
+def _minimax(_, s, __):
+    table = s.rotations(32, 96, batch=1).movedim(1, 2).to(s.dtype)
+    return s.tokens(32)[0], s.normal(2, 256), [(0, 3, 1), (3, 12, 5), (12, 32, 0)], table
+
+
+def _lumina(block, s, masked):
+    mask, vec = s.normal(2, 16, 16) if masked else None, s.normal(2, 256) if block.modulation else None
+    return s.tokens(16), mask, s.rotations(16, block.head_dim).movedim(1, 2), vec
+
+
+def _unet(block, s, _):
+    return s.normal(2, 256, 4, 6) if isinstance(block, attention.SpatialTransformer) else s.tokens(16), s.tokens(8, 512)
+
+
+_ARGUMENTS = {flux: _flux, wan: _wan, qwen: _qwen, krea: _krea, minimax: _minimax, lumina: _lumina, attention: _unet}
+
+
 def examples(block, dtype=torch.float32):
-    return list(fused.family_fusion(block).examples(block, Samples(DEVICE, dtype)))
+    """Arguments for the usual call of one of `BUILDERS`, and for another kind of call."""
+    make = next(make for module, make in _ARGUMENTS.items() if module.__name__ == type(block).__module__)
+    return [make(block, Samples(DEVICE, dtype), other) for other in (False, True)]
 
 
 @torch.inference_mode()
 def call(block, arguments, **keywords):
-    """The block's results as one flat tensor, and how many of its layers its family's forward handed a norm."""
+    """The block's results as one flat tensor, and how many of its layers were handed a norm."""
     absorbed = []
     fused.journal.start_run()
 
@@ -84,9 +144,6 @@ def call(block, arguments, **keywords):
 
     with patching.replaced(Runner, "run", counting):
         result = block(*copy.deepcopy(arguments), **keywords)
-    entries = list(fused.journal.entries.values())
-    if any(entry.aside for entry in entries) or not any(entry.by_family for entry in entries):
-        absorbed.clear()
     return torch.cat([part.flatten() for part in (result if isinstance(result, tuple) else (result,))]), sum(absorbed)
 
 

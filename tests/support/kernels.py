@@ -9,7 +9,7 @@ from comfyui_w8a8.kernels.attention.table import ATTENTION, Attention
 from comfyui_w8a8.kernels.blockscale.table import BLOCK_GEMM, BLOCK_QUANTIZE, BlockQuantize
 from comfyui_w8a8.kernels.gemm.table import GEMM, Gemm
 from comfyui_w8a8.kernels.lora.table import LORA_DOWN, LoraDown
-from comfyui_w8a8.kernels.qk_rope.table import QK_ROPE, QkRope
+from comfyui_w8a8.kernels.qk_rope.table import QK_ROPE, problem_of
 from comfyui_w8a8.kernels.quantize.table import QUANTIZE, Quantize
 from comfyui_w8a8.kernels.runtime import device as devices
 from comfyui_w8a8.kernels.runtime.device import Card
@@ -72,6 +72,10 @@ def _dtype(tensor):
     return None if tensor is None else tensor.dtype
 
 
+def _device(operand):
+    return (operand[0] if isinstance(operand, tuple) else operand).device
+
+
 def _quantize(x, prologue, static_scale, **options):
     act, norm, _, scale, shift, _, head = prologue
     steps = act, norm, _dtype(scale), _dtype(shift), 0 if head is None else head.shape[1]
@@ -90,11 +94,6 @@ def _gemm(a, a_scale, b, b_scale, epilogue, out, meta=None, **options):
     return Gemm(*out.shape, a.shape[1], out.dtype, a.dtype, *terms, **options)
 
 
-def _qk_rope(q, q_weight, q_eps, k, k_weight, k_eps, rotations):
-    shape = *q.shape[:3], 0 if k is None else k.shape[2], q.shape[3]
-    return QkRope(*shape, len(q_weight) != q.shape[3], q.dtype, q_weight.dtype, _dtype(rotations))
-
-
 def _attention(q, k, v, mask, scale, **options):
     return Attention(*q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:], q.dtype, mask is not None, **options)
 
@@ -108,7 +107,7 @@ PROBLEMS = {
     SPARSE_GEMM: _gemm,
     EXPAND: lambda values, meta: Expand(len(values), 2 * values.shape[1]),
     LORA_DOWN: lambda a, a_scale, down: LoraDown(len(a), *down.shape, down.dtype),
-    QK_ROPE: _qk_rope,
+    QK_ROPE: problem_of,
     ATTENTION: _attention,
     MATMUL: lambda x, *rest, layout, **options: Matmul(len(x), layout, x.dtype, rest[-1] is not None, **options),
     DEQUANTIZE: lambda out, *rest, layout: Dequantize(layout, out.dtype),
@@ -126,12 +125,12 @@ class Row:
 
     def configs(self, *operands, **options):
         problem = PROBLEMS[self.operation](*operands, **options)
-        return self.operation.configs(self.kernel, problem, operands[0].device)
+        return self.operation.configs(self.kernel, problem, _device(operands[0]))
 
     def __call__(self, *operands, config=None, **options):
         problem = PROBLEMS[self.operation](*operands, **options)
         config = config or self.configs(*operands, **options)[0]
-        return self.operation.build(self.kernel, config, problem, operands[0].device)(*operands)
+        return self.operation.build(self.kernel, config, problem, _device(operands[0]))(*operands)
 
 
 def row(name, monkeypatch):

@@ -1,4 +1,4 @@
-"""Blocks that no family's file covers, or that are called in ways which it does not, with arguments for each."""
+"""More blocks and kinds of call than `blocks` has, and ways to watch what a fused one does."""
 
 import contextlib
 import copy
@@ -14,9 +14,9 @@ from comfy.text_encoders import llama, t5
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from comfyui_w8a8.kernels.qk_rope import table as qk_rope
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.fused import general
-from comfyui_w8a8.nodes.host.fused.fusion import Samples
 from comfyui_w8a8.nodes.host.input_act import route_input_act
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.ops.eager import EagerRunner
@@ -33,9 +33,9 @@ def _later(cls, *ranges):
     return lambda: cls(WIDTH, 2, 512, **OPS), arguments
 
 
-def _family(name, change):
+def _changed(name, change):
     def arguments(s, block):
-        return change(s, *next(iter(fused.family_fusion(block).examples(block, s))))
+        return change(s, *blocks.examples(block, s.dtype)[0])
 
     return blocks.BUILDERS[name], arguments
 
@@ -57,8 +57,9 @@ def _anima(s, _):
     return (x, s.normal(2, 2, WIDTH), s.tokens(20, 512), table, s.normal(2, 2, 3 * WIDTH)), {}
 
 
-def _ltx(s, _):
-    return (s.tokens(24, WIDTH), s.tokens(20, WIDTH)), dict(timestep=s.normal(2, 24, 6 * WIDTH))
+def _ltx(s, _, halves=False):
+    table = s.rotations(48).view(2, 24, 2, 64, 2, 2).to(s.dtype)  # each head has its own
+    return (s.tokens(24, WIDTH), s.tokens(20, WIDTH)), dict(timestep=s.normal(2, 24, 6 * WIDTH), pe=(table, halves))
 
 
 def _twice(vector):
@@ -69,6 +70,7 @@ _LLAMA = dict(hidden_size=WIDTH, intermediate_size=512, num_attention_heads=2, n
 # fmt: off
 CASES = {
     "ltx": (lambda: ltx.BasicTransformerBlock(WIDTH, 2, 128, context_dim=WIDTH, **OPS), _ltx),
+    "ltx2": (lambda: CASES["ltx"][0](), lambda s, block: _ltx(s, block, halves=True)),
     "anima": (lambda: predict2.Block(WIDTH, 512, 2, use_adaln_lora=True, adaln_lora_dim=64, **OPS), _anima),
     "llama": (lambda: llama.TransformerBlock(llama.Llama2Config(**_LLAMA), 0, ops=comfy.ops.manual_cast), _llama),
     "t5": (lambda: t5.T5Block(WIDTH, WIDTH, 512, "gelu_pytorch_tanh", True, 2, False, None, None, **OPS), _t5),
@@ -77,11 +79,11 @@ CASES = {
     "qwen21": _later(later_blocks.QwenImage21Block, (18, 40), (0, 18)),
     "flux3": _later(later_blocks.Flux3Block, (0, 40)),
     "flux3_ranges": _later(later_blocks.Flux3Block, (0, 22), (22, 40)),
-    "qwen_reference": _family("qwen", lambda s, img, txt, mask, temb, table: (
+    "qwen_reference": _changed("qwen", lambda s, img, txt, mask, temb, table: (
         (img, txt, mask, _twice(temb), table), dict(timestep_zero_index=10))),
-    "krea_reference": _family("krea", lambda s, x, vec, *rest: ((x, _twice(vec), *rest), dict(timestep_zero_index=10))),
-    "sdxl": _family("sdxl", lambda s, _, text: ((s.normal(2, WIDTH, 4, 6), text), {})),  # tokens enough for INT8
-    "hunyuan_i2v": _family("flux_single", lambda s, x, vec, *rest: (
+    "krea_reference": _changed("krea", lambda s, x, vec, *rest: (
+        (x, _twice(vec), *rest), dict(timestep_zero_index=10))),
+    "hunyuan_i2v": _changed("flux_single", lambda s, x, vec, *rest: (
         (x, s.normal(2, 2, WIDTH), *rest), dict(modulation_dims=[(0, 4, 0), (4, None, 1)]))),
 }
 # fmt: on
@@ -90,9 +92,9 @@ CASES = {
 def build(name, dtype=torch.float32, **settings):
     """A block with quantized layers, not yet fused, and its arguments."""
     route_input_act()
-    make, arguments = CASES.get(name) or _family(name, lambda s, *given: (given, {}))
+    make, arguments = CASES.get(name) or _changed(name, lambda s, *given: (given, {}))
     block = blocks.quantized(make(), dtype, **settings)
-    return block, *arguments(Samples(blocks.DEVICE, dtype), block)
+    return block, *arguments(blocks.Samples(blocks.DEVICE, dtype), block)
 
 
 class Call(NamedTuple):
@@ -182,16 +184,19 @@ class _Operations(TorchDispatchMode):
 @torch.inference_mode()
 def _watched(block, arguments, keywords):
     def as_one_kernel(run):
-        def whole(*args):
+        def whole(*args, **kwargs):
             mode.in_layer = True
-            result = run(*args)
+            result = run(*args, **kwargs)
             mode.in_layer = False
             return mode.note(result)
 
         return whole
 
     arguments = copy.deepcopy(arguments)
-    with _Operations() as mode, patching.replaced(EagerRunner, "run", as_one_kernel):
+    layer, rope = (
+        patching.replaced(*place, as_one_kernel) for place in ((EagerRunner, "run"), (qk_rope, "qk_rope_ref"))
+    )
+    with _Operations() as mode, layer, rope:
         block(*arguments, **keywords)
     return mode
 

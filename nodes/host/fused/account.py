@@ -9,15 +9,14 @@ from typing import NamedTuple
 from torch import nn
 
 from . import journal
-from .guard import is_patched, stock_class
 from .origin import origin
+from .stock import is_patched, stock_class
 
-_GAINS = ("norms", "activations", "residuals", "shared inputs")
+_GAINS = ("norms", "activations", "residuals", "shared inputs", "RoPEs")
 
 
 class Block(NamedTuple):
     name: str
-    by_family: bool = False
     gains: tuple[int, ...] = ()  # as `_GAINS` lists them, at the call that had fewest
     visitors: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
@@ -25,11 +24,11 @@ class Block(NamedTuple):
 
     @property
     def is_fused(self) -> bool:
-        return self.unfused is None and (self.by_family or any(self.gains))
+        return self.unfused is None and any(self.gains)
 
     @property
     def brief(self) -> str:
-        return "family" if self.by_family else "in parts" if self.unfused else "/".join(map(str, self.gains))
+        return "in parts" if self.unfused else "/".join(map(str, self.gains))
 
     def __str__(self) -> str:
         if self.unfused is not None:
@@ -63,9 +62,7 @@ def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
         gains = min((tuple(dict(outcome.gains).get(gain, 0) for gain in _GAINS) for outcome in fused), key=sum)
         visitors = sorted({visitor for outcome in fused for visitor in outcome.visitors})
         faults = sorted({fault for outcome in fused for fault in outcome.distrusted})
-        yield Block(name, False, gains, tuple(visitors), tuple(faults))
-    elif entry.by_family and entry.aside is None:
-        yield Block(name, by_family=True)
+        yield Block(name, gains, tuple(visitors), tuple(faults))
     elif stock_class(module) is not type(module) and is_patched(module, "forward"):
         yield Block(name, unfused=f"{origin(module.forward)} has replaced their forward")
     else:
@@ -81,5 +78,5 @@ def lines(model: nn.Module) -> list[str]:
             return []
         return ["No block ran fused: the model is compiled, or a node runs its blocks in a way of its own."]
     fused = sum(count for block, count in found.items() if block.is_fused)
-    details = [f"{count} {block.name}: {block}." for block, count in found.items() if not block.by_family]
+    details = [f"{count} {block.name}: {block}." for block, count in found.items()]
     return [f"{fused} of {found.total()} blocks ran fused.", *details]

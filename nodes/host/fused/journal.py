@@ -10,7 +10,7 @@ from torch import nn
 
 
 class Outcome(NamedTuple):
-    """Of the general fusion, at some call."""
+    """Of some call."""
 
     gains: tuple[tuple[str, int], ...] = ()  # how many norms, activations and so on were fused
     visitors: tuple[str, ...] = ()  # the other nodes whose code ran inside the block
@@ -20,8 +20,6 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Entry:
-    by_family: bool = False  # whether its family's forward has run
-    aside: str | None = None  # why that one has not, at some call
     outcomes: set[Outcome] = field(default_factory=set)
     recording: Any = None  # the one that served it last
     recordings: int = 0  # that it has made

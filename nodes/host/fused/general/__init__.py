@@ -37,6 +37,10 @@ def _obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     return "autocast is on" if torch._C._is_any_autocast_enabled() else None
 
 
+def _is_captured(objects: list[Any]) -> bool:
+    return any(isinstance(x, Tensor) and is_capturing(x.device) for x in objects)
+
+
 class GeneralForward:
     """Runs blocks of one kind. Returns NotImplemented where their own forward has to."""
 
@@ -49,7 +53,7 @@ class GeneralForward:
         self._fault: str | None = None
         self._run, self._spare, self._unsettled = journal.runs.count, _SPARE_RECORDINGS, False
 
-    def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry = journal.entry(block)
         if self._run != journal.runs.count:
             if self._unsettled:  # or the last run would decide what this one fuses
@@ -69,7 +73,7 @@ class GeneralForward:
             try:
                 return recording.tape(objects, modules, log)
             except Diverged as diverged:
-                if not diverged.restartable:
+                if not diverged.restartable or (log and _is_captured(objects)):
                     self._fault = "a module or an attention function returns values of changing form"
                     raise RuntimeError(
                         f"W8A8: in {type(block).__name__}, {self._fault}, which a fused block cannot follow. "
@@ -78,11 +82,11 @@ class GeneralForward:
             self._unsettled = True
             if self._spare <= 0:
                 entry.gave_up = True
-        elif any(isinstance(x, Tensor) and is_capturing(x.device) for x in objects):
+        if _is_captured(objects):  # recording reads values
             return NotImplemented
-        elif self._spare <= 0:
+        if not found and self._spare <= 0:
             entry.gave_up = self._unsettled = True
-            return self(block, args, kwargs)
+            return self.run(block, args, kwargs)
         with unrecorded():  # its allocations differ from the tape's
             return self._record(block, args, kwargs, log, entry)
 

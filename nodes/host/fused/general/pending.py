@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .heads import Heads, Wanted, compute_together
 from .recorder import Recorder, unwatched
 from .signature import is_container
 from .terms import Input, Modulation, Product, Unfit, cut, multiply
 
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
+PLAIN_TYPES = (Tensor, nn.Parameter)
 MOST_TERMS = 8  # of one tensor. Each costs two launches and a read of the weights.
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -45,20 +48,30 @@ class Span(NamedTuple):
 class Cell:
     """The memory that the model's own operation would have allocated. It lives as long as a view of it does."""
 
-    __slots__ = ("__weakref__", "device", "dtype", "session", "spent", "terms", "views")
+    __slots__ = ("__weakref__", "device", "dtype", "heads_first", "session", "spent", "terms", "views", "width")
 
-    def __init__(self, session: Deferrer, terms: Sequence[Any], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        session: Deferrer,
+        terms: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        heads_first: bool = False,
+    ) -> None:
         self.session, self.dtype, self.device = session, dtype, device
+        self.heads_first = heads_first  # whether it holds `Heads` as [B, heads, L, D]
+        self.width = 0  # of its rows, which its first view has
         self.terms = terms  # all of one class
         self.views: list[weakref.ref[Pending]] = []
         self.spent = False  # whether a kernel has taken it, after which a model seldom reads it again
         session.cells.append(weakref.ref(self))
 
-    def view(self, shape: torch.Size, span: Span | None = None) -> Pending:
+    def view(self, shape: torch.Size, span: Span | None = None, swapped: bool = False) -> Pending:
+        self.width = self.width or shape[-1]
         with unwatched():
             blank = torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(shape)
             pending: Pending = Tensor._make_subclass(Pending, blank)  # whoever reads it behind torch's back gets NaN
-        pending.__dict__ = {"cell": self, "span": span, "form": shape}
+        pending.__dict__ = {"cell": self, "span": span, "form": shape, "swapped": swapped}
         self.views.append(weakref.ref(pending))
         return pending
 
@@ -68,18 +81,36 @@ class Cell:
     def settle(self, value: Tensor) -> None:
         """Make each view a plain tensor over `value`."""
         for view in self.living():
-            shape, span, data = view.form, view.span, value
+            shape, span, swapped, data = view.form, view.span, view.swapped, value
             if span is not None:
                 data = value.view(span.items, span.length, -1)[:, span.start : span.stop]
             view.__class__, view.__dict__ = Tensor, {k: v for k, v in vars(view).items() if k not in _OURS}  # type: ignore[assignment]
-            data = data if data.shape == shape else data.view(shape)
+            data = _viewed(data, shape, swapped)
             with unwatched():
                 _set_data(view, data)
             self.session.recorder.alias(view, data)
         self.terms, self.views = (), []
 
+    def wanted(self) -> Wanted:
+        return Wanted(self.terms, self.dtype, self.device, self.heads_first)
 
-_OURS = ("cell", "span", "form")
+
+_OURS = ("cell", "span", "form", "swapped")
+
+
+def swap(shape: Sequence[int], swapped: bool = True) -> torch.Size:
+    """With tokens and heads exchanged."""
+    return torch.Size((shape[0], shape[2], shape[1], *shape[3:]) if swapped else shape)
+
+
+def _viewed(value: Tensor, shape: torch.Size, swapped: bool) -> Tensor:
+    inner = swap(shape, swapped)
+    value = value if value.shape == inner else value.view(inner)
+    return value.transpose(1, 2) if swapped else value
+
+
+class Split:
+    """The kind of a pending tensor whose rows are seen as heads, so that the rules for rows do not apply."""
 
 
 class Pending(Tensor):
@@ -88,6 +119,7 @@ class Pending(Tensor):
     cell: Cell
     span: Span | None
     form: torch.Size
+    swapped: bool  # whether it is the transpose, in axes 1 and 2, of a view
 
     shape = property(lambda self: self.form)  # type: ignore[assignment]
     dtype = property(lambda self: self.cell.dtype)  # type: ignore[assignment]
@@ -135,7 +167,15 @@ def computed(x: Any) -> Any:
 
 def kind_of(x: Any) -> type | None:
     """The class of a pending tensor's terms."""
-    return type(terms[0]) if type(x) is Pending and (terms := x.cell.terms) else None
+    if type(x) is not Pending or not x.cell.terms:
+        return None
+    kind = type(x.cell.terms[0])
+    return Split if kind is not Heads and (x.swapped or x.form[-1] != x.cell.width) else kind
+
+
+def steady(weight: Tensor) -> Tensor:
+    """A weight that ComfyUI has streamed in lies in memory that it takes back after the call, unseen by torch."""
+    return weight if type(weight) is nn.Parameter else weight.clone()
 
 
 def terms_of(x: Pending) -> Sequence[Any]:
@@ -161,8 +201,15 @@ def assign(x: Pending, terms: Sequence[Any]) -> Pending:
     return x
 
 
-def value_of(terms: Sequence[Any], dtype: torch.dtype, by_reference: bool = False) -> Tensor:
-    first = terms[0]
+def peeked(x: Pending) -> Tensor:
+    """Its value by the kernels' references. It stays pending."""
+    return _viewed(value_of(x.cell, terms_of(x), by_reference=True), x.shape, x.swapped)
+
+
+def value_of(cell: Cell, terms: Sequence[Any], by_reference: bool = False) -> Tensor:
+    first, dtype = terms[0], cell.dtype
+    if type(first) is Heads:
+        return compute_together([cell.wanted()], by_reference)[0]
     if type(first) is Product:
         return multiply(terms)
     if type(first) is Modulation:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from .....ops.linear_layers import is_linear
 from ...compat import RUNTIME_STATE
-from ..guard import attributes, is_patched, names_in, stock_class
 from ..origin import origin
+from ..stock import attributes, is_patched, stock_class
 from .signature import CONSTANTS, Unreadable, describe, same_objects
 
 TRUSTED = [
@@ -204,12 +203,22 @@ def _texts_in(code: CodeType) -> frozenset[str]:
 
 
 @lru_cache(1024)
-def _sets_a_global(code: CodeType) -> bool:
-    return any(instruction.opname == "STORE_GLOBAL" for instruction in dis.get_instructions(code))
+def _names_in(code: CodeType) -> frozenset[str]:
+    return frozenset(code.co_names).union(*(_names_in(c) for c in code.co_consts if isinstance(c, CodeType)))
 
 
 def _is_model_code(module: str) -> bool:
     return is_trusted(module) and module.partition(".")[0] not in (*_LIBRARIES, "einops") and module != "comfy.ops"
+
+
+@lru_cache(1)
+def _model_modules(*_what_it_depends_on: Any) -> list[ModuleType]:
+    return [module for title, module in list(sys.modules.items()) if module and _is_model_code(title)]
+
+
+def model_globals() -> dict[int, dict[str, Any]]:
+    """A copy of the globals of each model's file, by the id of the original."""
+    return {id(vars(module)): vars(module).copy() for module in _model_modules(len(sys.modules), *TRUSTED)}
 
 
 class Bindings:
@@ -218,7 +227,10 @@ class Bindings:
     A recording sees only the functions that touch a tensor, so those that they name are taken to have run too.
     """
 
-    def __init__(self, codes: dict[CodeType, dict[str, Any]], modules: list[nn.Module]) -> None:
+    def __init__(
+        self, codes: dict[CodeType, dict[str, Any]], modules: list[nn.Module], before: dict[int, dict[str, Any]]
+    ) -> None:
+        """`before` is what `model_globals` gave before the code ran."""
         self.fault: str | None = None  # names a function that may do what no tape shows
         self.texts: set[str] = set()
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
@@ -230,14 +242,14 @@ class Bindings:
         inside = [module for module in modules if module is modules[0] or is_transparent(module)]
         while self._queue:
             code, home = self._queue.pop()
-            self._follow(home, frozenset(names_in(code)), {id(home)})
-            if _sets_a_global(code):
-                self.fault = "they keep something between calls"
+            self._follow(home, _names_in(code), {id(home)})
             for name in _texts_in(code) - self.texts:
                 if not hasattr(nn.Module, name):
                     self._note_attribute(name, classes, inside)
             self.texts |= _texts_in(code)
         self._entries = list(self._globals.values())
+        if any(before.get(id(home), home).get(name) is not value for home, name, value in self._entries):
+            self.fault = "they keep something between calls"
 
     def _note_attribute(self, name: str, classes: set[type[nn.Module]], inside: list[nn.Module]) -> None:
         if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which a `Layout` leaves out
@@ -284,4 +296,7 @@ class Bindings:
         for home, name, value in self._entries:
             if home.get(name) is not value:
                 return False
-        return all(getattr(cls, name, None) is value for cls, name, value in self._methods)
+        for cls, name, value in self._methods:  # noqa: SIM110
+            if getattr(cls, name, None) is not value:
+                return False
+        return True

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ...layer import QLinear
 from .. import journal
-from ..guard import stock_class
+from ..stock import stock_class
 from .interception import intercepting
-from .premises import Bindings, Layout, state_of
+from .premises import Bindings, Layout, model_globals, state_of
 from .recorder import Recorder
 from .session import Session
 from .signature import (
@@ -56,6 +56,13 @@ def _aliases(objects: list[Any], index: int) -> list[bool]:
     return [is_alias(objects[index], x) for x in objects if isinstance(x, Tensor)]
 
 
+def _decides(key: Any, block: nn.Module, options: dict[Any, Any], bindings: Bindings) -> bool:
+    """Whether an option is more than copied, by a block that loops over all of them."""
+    if key in ("block", "block_index") and stock_class(block).__module__ == "comfy.ldm.modules.attention":
+        return bool(options.get("patches_replace"))  # or each of SDXL's 70 blocks would need a tape of its own
+    return key is EVERY_KEY or key in bindings.texts
+
+
 class _Contents:
     """What an option holds now, to any depth."""
 
@@ -82,7 +89,11 @@ def record(
     facts, objects, options = describe_arguments(args, kwargs)
     layout = Layout(block)
     modules = layout.modules(block)
-    watcher = Watcher(lambda *call: session.call_patch(*call), lambda reason: recorder.spoil(reason))
+    watcher = Watcher(
+        lambda *call: session.call_patch(*call),
+        lambda reason: recorder.spoil(reason),
+        lambda table: recorder.listing(table),
+    )
     recorder = Recorder(modules.copy(), watcher, objects, options)
     tensors = [x for x in objects if isinstance(x, Tensor)]
     layers = [module for module in modules if isinstance(module, QLinear)]
@@ -95,7 +106,7 @@ def record(
         return session.options[-1]
 
     with closing(session):
-        unreadable = layout.unreadable(modules)
+        unreadable, globals_before = layout.unreadable(modules), model_globals()
         state, options_before = state_of(modules), [dict(table) for table in options]
         contents = {(i, key): _Contents(value) for i, table in enumerate(options) for key, value in table.items()}
         given = [disguised(value) for value in args], {key: disguised(value) for key, value in kwargs.items()}
@@ -103,15 +114,19 @@ def record(
             result = session.run(stock_class(block).forward, block, *given)
         watcher.write_back()
         uses: set[str] = set()
-        result, reads = watcher.real(result), tuple(watcher.reads)
+        result, bindings = watcher.real(result), Bindings(session.codes, modules, globals_before)
+        listed = [i for i, table in enumerate(options) if any(table is other for other, _ in recorder.listed)]
+        reads = tuple(
+            (i, key) for i, key in watcher.reads if i not in listed or _decides(key, block, options_before[i], bindings)
+        )
         returned, read = recorder.source(result, uses), describe_options(options_before, reads, objects)
 
         facts_after, objects_after, _ = describe_arguments(args, kwargs)
         read_after = describe_options(options, reads, objects_after)
         if (facts_after, read_after, [*map(id, objects_after)]) != (facts, read, [*map(id, objects)]):
             recorder.spoil("they change their arguments")
-        bindings, places = Bindings(session.codes, modules), recorder.places(objects)
-        # The U-Nets copy every option for their patches, and look into none but those that their code names.
+        places = recorder.places(objects)
+        # A block that copies every option looks into none but those that its code names.
         copies_all = any(key is EVERY_KEY for _, key in reads)
         used = [contents[at] for at in reads if at in contents and (not copies_all or at[1] in bindings.texts)]
         if any(option.has_changed() for option in used):

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...recording import recording
 from .signature import CONSTANTS, Options, Unreadable, Watcher, describe, describe_result, is_alias, is_container
-from .tape import Outside, Step
+from .tape import Form, Outside, Step
 
 Result = TypeVar("Result")
 # All that a signature settles. Whatever else Python learns from a tensor, such as a value, may differ next time.
@@ -24,6 +24,10 @@ _METADATA = frozenset(
     "is_meta is_nested layout requires_grad is_floating_point is_complex element_size itemsize".split()
 )
 _RESHAPERS = frozenset({"__set__", "as_strided_", "resize_", "set_", "squeeze_", "t_", "transpose_", "unsqueeze_"})
+_VIEWS = frozenset(
+    "view reshape flatten unflatten squeeze unsqueeze transpose permute movedim __getitem__ select narrow chunk split "  # noqa: SIM905
+    "unbind contiguous halves_joined".split()
+)
 
 
 class OwnMode(TorchFunctionMode):
@@ -107,9 +111,10 @@ class Recorder(OwnMode):
             self.spoil("they are given one of their own weights")
         self._arguments = list(objects)
         self._places: dict[int, str] = {}
+        self.listed: list[tuple[dict[Any, Any], dict[Any, Any]]] = []  # options that a loop went over, and a copy
 
     def close(self) -> None:
-        for held in (self._names, self._given, self._arguments, self._modules):
+        for held in (self._names, self._given, self._arguments, self._modules, self.listed):
             held.clear()
         self.watcher.close()
 
@@ -135,6 +140,9 @@ class Recorder(OwnMode):
     def is_given(self, value: Any) -> bool:
         """Whether it came with the arguments."""
         return id(value) in self._given
+
+    def is_copied_option(self, value: Any) -> bool:
+        return bool(self.listed) and self.is_given(value) and not any(value is own for own in self._arguments)
 
     def outlives(self, tensor: Tensor) -> bool:
         """Whether it lies in memory that the block did not make."""
@@ -187,6 +195,19 @@ class Recorder(OwnMode):
             return f"modules[{index}].{table}[{self.constant(name)}]"
         return self._build(value, uses)
 
+    def listing(self, options: dict[Any, Any]) -> None:
+        """The U-Nets copy their options key by key for their patches. A tape does so too, whatever the values are."""
+        self.listed.append((options, copy := options.copy()))
+        name = self._bind(copy)
+        self.steps.append(Step(self.constant(dict), (self.source(options, set()),), frozenset(), name, (name,), True))
+
+    def _item(self, key: Any, value: Any, uses: set[str]) -> str:
+        for _, copy in self.listed:
+            if key in copy and copy[key] is self.watcher.real(value):
+                uses.add(name := self._names[id(copy)][1])
+                return f"{name}[{self.constant(key)}]"
+        return self.source(value, uses)
+
     def _build(self, value: Any, uses: set[str]) -> str:
         cls = type(value)
         if cls in (tuple, list):
@@ -197,10 +218,10 @@ class Recorder(OwnMode):
         own: set[str] = set()
         if cls in (dict, Options):
             keys = dict.keys(value) if cls is dict else [key for key in dict.keys(value) if key in value.own]
-            items = "".join(f"{self.source(key, own)}: {self.source(dict.get(value, key), own)}, " for key in keys)
+            items = "".join(f"{self.source(key, own)}: {self._item(key, dict.get(value, key), own)}, " for key in keys)
             base = "" if cls is dict else f"**{self.source(value.original, own)}, "
-            if own and cls is dict:  # it holds tensors, which must not outlive the call
-                uses |= own
+            if cls is dict and own - {self._names[id(copy)][1] for _, copy in self.listed}:
+                uses |= own  # it holds tensors, which must not outlive the call
                 return f"{{{items}}}"
             maker, arguments = self.constant(dict), f"{{{base}{items}}}"
         elif is_container(value):
@@ -228,14 +249,17 @@ class Recorder(OwnMode):
         uses: set[str] = set()
         arguments = self.arguments(args, kwargs, uses)
         several = isinstance(result, tuple | list)
-        makes = [self._bind(item) for item in (result if several else [result]) if item is not None]
+        results = [x for x in (result if several else [result]) if x is not None]
+        makes = tuple(map(self._bind, results))
         names = iter(makes)
         target = "".join(f"{'_' if x is None else next(names)}, " for x in result) if several else "".join(makes)
-        # A view as another type keeps the shape at times, and is no round trip.
-        casts = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
-        shape = result.shape if isinstance(result, Tensor) and not casts else None
-        callee = self.constant(function)
-        self.steps.append(Step(callee, arguments, frozenset(uses), target, tuple(makes), removable, shape))
+        made = Step(self.constant(function), arguments, frozenset(uses), target, makes, removable)
+        with unwatched():
+            forms = tuple(map(_form, results))
+            if name_of(function) in _VIEWS and args and all(forms) and (base := _form(args[0])):
+                if all(x.dtype is args[0].dtype and is_alias(x, args[0]) for x in results):
+                    made = made._replace(base=base)
+        self.steps.append(made._replace(forms=forms))
 
     def call_out(self, function: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Callable[..., Step]:
         """Note a call whose result is checked each time. It takes two parts, since the callee may empty containers."""
@@ -280,6 +304,10 @@ class Recorder(OwnMode):
                 self.spoil(f"their Python reads a tensor's {name.strip('_')}")
             self.arguments(args, kwargs, set())  # which makes the form of a weight a premise
         return result
+
+
+def _form(x: Any) -> Form | None:
+    return Form(tuple(x.shape), x.stride(), int(x.storage_offset())) if type(x) is Tensor else None
 
 
 def _contents(value: dict[Any, Any]) -> list[Any]:

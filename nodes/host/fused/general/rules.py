@@ -12,18 +12,33 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from .....ops.feed import as_rows
 from ... import compat
-from .pending import MOST_TERMS, Cell, Deferrer, Pending, Span, assign, computed, kind_of, terms_of
-from .recorder import step
+from . import head_rules
+from .heads import Heads
+from .pending import (
+    FLOATS,
+    MOST_TERMS,
+    PLAIN_TYPES,
+    Cell,
+    Deferrer,
+    Pending,
+    Span,
+    Split,
+    assign,
+    computed,
+    kind_of,
+    steady,
+    swap,
+    terms_of,
+)
+from .recorder import step, unwatched
 from .signature import is_alias
 from .terms import Input, Modulation, Product, Unfit, cut, multiply, rows_for
 
-FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32})
-PLAIN_TYPES = (Tensor, nn.Parameter)
 Rule = Callable[..., Any]
 
 
@@ -60,11 +75,6 @@ def _start(session: Deferrer, x: Any, widths: frozenset[int]) -> Tensor:
     return x
 
 
-def _steady(weight: Tensor) -> Tensor:
-    """A weight that ComfyUI has streamed in lies in memory that it takes back after the call, unseen by torch."""
-    return weight if type(weight) is nn.Parameter else weight.clone()
-
-
 @lru_cache(1024)
 def _serves_runs(shape: torch.Size, target: torch.Size) -> bool:
     """Whether broadcasting gives each row of `shape` to a run of consecutive tokens."""
@@ -86,7 +96,7 @@ def _operand(value: Any, shape: torch.Size, like: Tensor, offset_allowed: bool =
         return as_rows(term.x), term.offset
     if type(computed(value)) not in PLAIN_TYPES or not _is_ordered(value):
         raise Unfit
-    return step(_steady, value) if value.dim() == 1 else as_rows(value), 0.0
+    return step(steady, value) if value.dim() == 1 else as_rows(value), 0.0
 
 
 def _spread(terms: Sequence[Any], values: Tensor) -> list[tuple[Any, Any]]:
@@ -114,8 +124,21 @@ def _is_bare(x: Any, with_act: bool = False) -> bool:
     return kind_of(x) is Input and all(t.unmodulated and (with_act or t.act is None) for t in x.cell.terms)
 
 
+@lru_cache
+def _default_eps(dtype: torch.dtype, device: torch.device) -> float:
+    """Of an RMSNorm. Releases of torch differ in whether they take that of the input's type or float32's."""
+    with unwatched():
+        result = functional.rms_norm(torch.full((1, 8), 2.0**-10, dtype=dtype, device=device), (8,))
+        return torch.finfo(torch.float32 if result[0, 0] > 0.5 else dtype).eps
+
+
+def _has_layers_rows(session: Deferrer, x: Any) -> bool:
+    """Whether a layer might take a tensor of four axes, which may also be attention's heads."""
+    return x.shape[-1] in session.widths and not head_rules.is_stream(x)
+
+
 def normed(
-    session: Deferrer, x: Any, norm: str, shape: Any, weight: Any, bias: Any, eps: Any, steady: bool = False
+    session: Deferrer, x: Any, norm: str, shape: Any, weight: Any, bias: Any, eps: Any, is_steady: bool = False
 ) -> Pending:
     if not isinstance(x, Tensor) or not isinstance(shape, tuple | list) or tuple(shape) != x.shape[-1:]:
         raise Unfit
@@ -125,19 +148,19 @@ def normed(
             and (vector.shape, vector.dtype, vector.device) == (x.shape[-1:], x.dtype, x.device)
         ):
             raise Unfit
-    if eps is None and x.dtype is not torch.float32:  # its meaning has changed between releases of torch
-        raise Unfit
+    eps = _default_eps(x.dtype, x.device) if eps is None else float(eps)
+    if norm == "rms" and x.dim() == 4 and not _has_layers_rows(session, x):
+        return head_rules.normed(session, x, weight, eps, is_steady)
     if _is_bare(x, with_act=True):
         terms = terms_of(x)  # type: ignore[arg-type]
     elif _is_ordered(_start(session, x, session.widths)) or norm == "layer":  # whose result is always contiguous
         terms = [Input(as_rows(x))]
     else:
         raise Unfit
-    eps = torch.finfo(torch.float32).eps if eps is None else float(eps)
     weight, bias = (
-        None if vector is None else vector if steady else step(_steady, vector) for vector in (weight, bias)
+        None if vector is None else vector if is_steady else step(steady, vector) for vector in (weight, bias)
     )
-    return _new(session, [Input(t.x, t.act, norm, eps, weight, 0.0, bias) for t in terms], x)
+    return _new(session, [Input(t.x, t.act, norm, eps, weight, bias) for t in terms], x)
 
 
 def _layer_norm(
@@ -155,7 +178,7 @@ def _adaln(norm: str, session: Deferrer, x: Any, scale: Any, shift: Any, eps: fl
     if not _is_ordered(_start(session, x, session.widths)):
         raise Unfit
     scale, shift = _operand(scale, x.shape, x)[0], _operand(shift, x.shape, x)[0]
-    return _new(session, [Input(as_rows(x), None, norm, eps, scale, 1.0, shift)], x)
+    return _new(session, [Input(as_rows(x), None, norm, eps, scale, shift, offset=1.0)], x)
 
 
 def _activated(session: Deferrer, x: Any, act: str) -> Pending:
@@ -309,6 +332,8 @@ def _repeat_interleave(session: Deferrer, x: Any, repeats: Any, dim: Any = None)
 def _cast(session: Deferrer, x: Any, dtype: Any) -> Tensor:
     if type(x) is Pending and dtype is x.dtype:
         return x
+    if kind_of(x) in (Heads, Split):
+        return head_rules.cast(session, x, dtype)
     if kind_of(x) is not Input or dtype not in FLOATS:
         raise Unfit
     return _new(session, terms_of(x), x, dtype=dtype)
@@ -317,6 +342,8 @@ def _cast(session: Deferrer, x: Any, dtype: Any) -> Tensor:
 def _float(session: Deferrer, x: Any) -> Tensor:
     if type(x) is Pending and (x.dtype is torch.float32 or kind_of(x) is Input):
         return _cast(session, x, torch.float32)
+    if x.dtype is not torch.float32 and head_rules.is_stream(x):
+        return head_rules.cast(session, x, torch.float32)
     if x.dtype is torch.float32 or not _has_rows(_start(session, x, session.widths)):
         raise Unfit
     return _new(session, [Input(as_rows(x))], x, dtype=torch.float32)
@@ -342,7 +369,7 @@ def _to(session: Deferrer, x: Any, *targets: Any, dtype: Any = None, device: Any
 def _contiguous(session: Deferrer, x: Any) -> Tensor:
     if x.span is not None or kind_of(x) is Modulation:
         raise Unfit
-    return x  # type: ignore[no-any-return]
+    return head_rules.contiguous(session, x)
 
 
 def _dropout(session: Deferrer, x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -351,15 +378,41 @@ def _dropout(session: Deferrer, x: Any, p: float = 0.5, training: bool = True, i
     return x  # type: ignore[no-any-return]
 
 
-def _reshape(session: Deferrer, x: Any, *sizes: Any) -> Pending:
-    sizes = tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
-    if kind_of(x) not in (Input, Product) or x.span is not None or any(type(size) is not int for size in sizes):
+def _is_viewable(x: Any, arguments: Any) -> bool:
+    plain = all(
+        type(value) is int for item in arguments for value in (item if isinstance(item, tuple | list) else [item])
+    )
+    return plain and kind_of(x) in (Input, Product, Split, Heads) and x.span is None
+
+
+def _reshape(function: Any, session: Deferrer, x: Any, *sizes: Any) -> Pending:
+    """To other axes of tokens, and into or out of heads."""
+    if not _is_viewable(x, sizes):
         raise Unfit
-    if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
-        sizes = tuple(x.numel() // known if size == -1 else size for size in sizes)
-    if len(sizes) < 2 or sizes[-1] != x.shape[-1] or math.prod(sizes) != x.numel() or min(sizes) < 1:
+    with unwatched():
+        shape = function(torch.empty(x.shape, device="meta"), *sizes).shape
+    cell: Cell = x.cell
+    if shape == x.shape:
+        return cell.view(shape, swapped=x.swapped)
+    in_heads = head_rules.are_heads(shape) and shape[2] * shape[3] == cell.width
+    if (
+        x.swapped
+        or cell.heads_first
+        or len(shape) < 2
+        or not (kind_of(x) is Heads or in_heads or shape[-1] == cell.width)
+    ):
         raise Unfit
-    return x.cell.view(torch.Size(sizes))  # type: ignore[no-any-return]
+    return cell.view(shape)
+
+
+def _transpose(function: Any, session: Deferrer, x: Any, *axes: Any) -> Pending:
+    """Tokens and heads."""
+    if not _is_viewable(x, axes) or x.dim() != 4:
+        raise Unfit
+    with unwatched():
+        if function(torch.empty(2, 3, 4, 5, device="meta"), *axes).shape != (2, 4, 3, 5):
+            raise Unfit
+    return x.cell.view(swap(x.shape), swapped=not x.swapped)  # type: ignore[no-any-return]
 
 
 def _is_streamed(session: Deferrer, term: Product) -> bool:
@@ -428,8 +481,10 @@ def _cat(session: Deferrer, parts: Any, dim: Any = 0) -> Pending:
     if any(len(p.shape) != len(shape) or (p.shape[:axis], p.shape[axis + 1 :]) != (before, after) for p in parts):
         raise Unfit
     joined = torch.Size((*before, sum(part.shape[axis] for part in parts), *after))
+    if axis < len(shape) - 1 and any(map(head_rules.is_stream, parts)):
+        return head_rules.cat(session, parts, axis)
     if axis == len(shape) - 1:
-        return _new(session, _headed(parts), parts[-1], joined)
+        return _new(session, _headed(session, parts), parts[-1], joined)
     _joinable(parts)
     items, terms = math.prod(before), []
     runs = [(terms_of(part), part.numel() // shape[-1] // items) for part in parts]
@@ -441,12 +496,17 @@ def _cat(session: Deferrer, parts: Any, dim: Any = 0) -> Pending:
     return _new(session, terms, parts[0], joined)
 
 
-def _headed(parts: Sequence[Any]) -> list[Input]:
+def _headed(session: Deferrer, parts: Sequence[Any]) -> list[Input]:
     """Attention's result beside the activated input of an MLP."""
     head, x = parts[0], parts[-1]
-    if len(parts) != 2 or type(computed(head)) is not Tensor or not _is_bare(x, with_act=True):
+    if len(parts) != 2 or kind_of(x) is not Input or type(computed(head)) is not Tensor:
         raise Unfit
-    terms = terms_of(x)
+    if _is_bare(x, with_act=True):
+        terms = terms_of(x)
+    elif head.shape[-1] + x.shape[-1] in session.widths:
+        terms = [Input(as_rows(computed(x)))]
+    else:
+        raise Unfit
     if len(terms) > 1 or not head.dtype is x.dtype is terms[0].x.dtype or head.device != x.device:
         raise Unfit
     if not head.numel() or not _has_rows(head):
@@ -458,11 +518,15 @@ def _for_each(rule: Rule, *functions: Any) -> dict[Any, Rule]:
     return dict.fromkeys(functions, rule)
 
 
+_RESHAPERS = (torch.reshape, Tensor.reshape, Tensor.view, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze)
+_TRANSPOSERS = (torch.transpose, Tensor.transpose, Tensor.permute, Tensor.movedim)
 OPENERS: dict[Any, Rule] = {
     **_for_each(_layer_norm, functional.layer_norm, torch.layer_norm),
     **_for_each(_rms_norm, functional.rms_norm, torch.rms_norm),
     **_for_each(_add, torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__),
     **_for_each(_repeat_interleave, torch.repeat_interleave, Tensor.repeat_interleave),
+    **_for_each(_cat, torch.cat, torch.concat),
+    Tensor.repeat: head_rules.repeat,
     functional.gelu: _gelu,
     functional.silu: _silu,
     Tensor.float: _float,
@@ -470,6 +534,7 @@ OPENERS: dict[Any, Rule] = {
 OPENERS_BY_NAME: dict[str, Rule] = {  # ops that a host may lack
     "comfy_kitchen.adaln": partial(_adaln, "layer"),
     "comfy_kitchen.rms_adaln": partial(_adaln, "rms"),
+    **head_rules.ROPES,
 }
 FOLLOWERS: dict[Any, Rule] = {
     **_for_each(_mul, torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__),
@@ -477,8 +542,8 @@ FOLLOWERS: dict[Any, Rule] = {
     **_for_each(_add_, Tensor.add_, Tensor.__iadd__),
     **_for_each(_addcmul, torch.addcmul, Tensor.addcmul),
     **_for_each(_to, Tensor.to, Tensor.type_as),
-    **_for_each(_reshape, torch.reshape, Tensor.reshape, Tensor.view),
-    **_for_each(_cat, torch.cat, torch.concat),
+    **{function: partial(_reshape, function) for function in _RESHAPERS},
+    **{function: partial(_transpose, function) for function in _TRANSPOSERS},
     Tensor.addcmul_: _addcmul_,
     Tensor.contiguous: _contiguous,
     Tensor.__getitem__: _getitem,

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
+import comfy.ops
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,11 +20,11 @@ from .....ops.feed import as_rows
 from ...layer import QLinear
 from ...recording import recording
 from ..origin import frame_origin, origin, toucher
-from ..steps import affine
-from .pending import Cell, Pending, computed, kind_of, tensors_in, terms_of, value_of
+from .heads import Heads, compute_together
+from .pending import FLOATS, PLAIN_TYPES, Cell, Pending, computed, kind_of, tensors_in, terms_of, value_of
 from .premises import is_ours, is_stock, is_touched, is_transparent, is_trusted
-from .recorder import OwnMode, Recorder, step, unwatched
-from .rules import FLOATS, FOLLOWERS, OPENERS, OPENERS_BY_NAME, PLAIN_TYPES, Rule, normed
+from .recorder import OwnMode, Recorder, name_of, step, unwatched
+from .rules import FOLLOWERS, OPENERS, OPENERS_BY_NAME, Rule, normed
 from .signature import Options, is_alias, is_container
 from .tape import Log, Step
 from .terms import Input, Product, Unfit
@@ -170,7 +171,7 @@ class Session(OwnMode):
         if not kwargs and given and isinstance(given[0], Tensor) and not _is_unusual():
             if type(module) is QLinear:
                 return self._own(self._linear, module, *given)
-            if isinstance(module, nn.LayerNorm | nn.RMSNorm) and type(module).__module__ == "comfy.ops":
+            if _is_norm(module):
                 return self._own(self._norm, module, *given)
         return self._own(self._call_out, module, given, kwargs, False)
 
@@ -188,6 +189,10 @@ class Session(OwnMode):
         """ComfyUI's loans of weights, which depend on what is in memory at that moment."""
 
         def fetched() -> Any:
+            if self._is_loan_of_norm(function, args, kwargs):
+                return *step(_affine, args[0], args[1].dtype, args[1].device), None
+            if name_of(function) == "uncast_bias_weight" and len(args) == 4 and args[3] is None:
+                return None
             for x in tensors_in((args, kwargs)):
                 computed(x)
             result = step(function, *args, writes=True, **kwargs)
@@ -198,19 +203,28 @@ class Session(OwnMode):
 
         return self._own(fetched)
 
+    def _is_loan_of_norm(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """As models make for comfy-kitchen's kernels. `_affine` is faster, and leaves their input pending."""
+        if name_of(function) != "cast_bias_weight" or len(args) != 2 or kwargs != {"offloadable": True}:
+            return False
+        norm, x = args
+        return _is_norm(norm) and self.recorder.holds(norm) and norm.weight is not None and isinstance(x, Tensor)
+
     def _call_out(self, function: Any, args: Any, kwargs: dict[str, Any], foreign: bool, patch: bool = False) -> Any:
         watcher = self.recorder.watcher
         watcher.write_back()
         args, kwargs = [watcher.real(x) for x in args], {key: watcher.real(x) for key, x in kwargs.items()}
+        values = [x for x in (*args, *kwargs.values()) if not isinstance(x, dict)]
+        self._compute_heads(values, not foreign and _merges_heads(function, args, kwargs))
         if foreign:
             self._last = None
             self._compute_all()
         else:
-            self._hand_over([x for x in (*args, *kwargs.values()) if not isinstance(x, dict)], function)
+            self._hand_over(values, function)
         # Not those in containers, which must be free to go, nor those that came with the options.
         loose = (x for x in (*args, *kwargs.values()) if not (is_container(x) or type(x) is Options))
         loose = (x for x in loose if not (isinstance(x, dict) and self.recorder.is_given(x)))
-        given = list(tensors_in(loose)) if foreign else []
+        given = [x for x in tensors_in(loose) if not self.recorder.is_copied_option(x)] if foreign else []
         with unwatched():
             finish = self.recorder.call_out(function, args, kwargs, given)
             watcher.watching = False
@@ -231,6 +245,14 @@ class Session(OwnMode):
             self.recorder.spoil(f"the answer of {toucher(function) if not patch else origin(function)} may change")
         return result
 
+    def _compute_heads(self, values: list[Any], for_attention: bool) -> None:
+        """Attention takes any strides, and with tokens outermost its result needs no transposing copy."""
+        cells = list(dict.fromkeys(x.cell for x in tensors_in(values) if kind_of(x) is Heads))  # type: ignore[attr-defined]
+        for cell in cells:
+            cell.heads_first &= not for_attention
+        for cell, value in zip(cells, compute_together([cell.wanted() for cell in cells]), strict=True):
+            cell.settle(value)
+
     def _hand_over(self, values: list[Any], function: Any) -> None:
         for x in tensors_in(values):
             computed(x)
@@ -246,12 +268,12 @@ class Session(OwnMode):
         return _with_tensors(result, {id(old): new for new, old in zip(given, earlier, strict=True)})
 
     def _norm(self, norm: Any, x: Tensor) -> Tensor:
-        """ComfyUI's own norms. Their weight is at hand nearly always, and `affine` finds that out faster."""
-        weight, bias = (None, None) if norm.weight is None else step(affine, norm, computed(x))
+        """ComfyUI's own norms. Their weight is at hand nearly always, and `_affine` finds that out faster."""
+        weight, bias = (None, None) if norm.weight is None else step(_affine, norm, x.dtype, x.device)
         layer, shape = isinstance(norm, nn.LayerNorm), norm.normalized_shape
 
         def rule(session: Any, x: Tensor, *_: Any) -> Tensor:
-            return normed(session, x, "layer" if layer else "rms", shape, weight, bias, norm.eps, steady=True)
+            return normed(session, x, "layer" if layer else "rms", shape, weight, bias, norm.eps, is_steady=True)
 
         function: Any = functional.layer_norm if layer else functional.rms_norm
         args = (shape, weight, bias, norm.eps) if layer else (shape, weight, norm.eps)
@@ -293,7 +315,7 @@ class Session(OwnMode):
     def compute(self, cell: Cell) -> None:
         if not cell.terms:
             raise RuntimeError("W8A8: this value comes from inside a block that failed before computing it.")
-        cell.settle(value_of(cell.terms, cell.dtype))
+        cell.settle(value_of(cell, cell.terms))
 
     def before_write(self, target: Tensor) -> None:
         self.written.update(index for index, x in enumerate(self._inputs) if is_alias(x, target))
@@ -307,6 +329,33 @@ class Session(OwnMode):
         for cell in self._living():
             if any(x is not None and is_alias(x, target) for term in cell.terms for x in term.reads()):
                 self.compute(cell)
+
+
+def _merges_heads(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is attention with a result of [B, L, width], whose strides do not follow those of q."""
+    if isinstance(function, nn.Module) or name_of(function) == "scaled_dot_product_attention":
+        return False
+    return len(args) < 8 and not kwargs.get("skip_output_reshape")
+
+
+def _is_norm(module: Any) -> bool:
+    return isinstance(module, nn.LayerNorm | nn.RMSNorm) and type(module).__module__ == "comfy.ops"
+
+
+def _affine(norm: Any, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """A norm's weight and bias, patched and on the device."""
+    state = norm._parameters
+    weight, bias = state["weight"], state.get("bias")
+    resident = weight.device == device and (bias is None or bias.device == device)
+    if resident and weight.dtype is dtype and not (norm.weight_function or norm.bias_function):
+        return weight, bias
+    weight, bias, loan = comfy.ops.cast_bias_weight(
+        norm, None, dtype=dtype, device=device, bias_dtype=dtype, offloadable=True
+    )
+    # The next layer that is streamed in reuses the buffer.
+    kept = (weight, bias) if resident else (weight.clone(), None if bias is None else bias.clone())
+    comfy.ops.uncast_bias_weight(norm, weight, bias, loan)
+    return kept
 
 
 def _with_tensors(value: Any, new: dict[int, Tensor]) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from enum import Enum
+from enum import EnumMeta
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -37,11 +37,11 @@ def _is_patch(value: Any) -> bool:
 def describe(value: Any, facts: list[Any], objects: list[Any], depth: int = _DEEPEST, callables: bool = True) -> None:
     """Add to `facts` all but the tensors' values, and to `objects` whatever a tape may have to pass on."""
     cls = type(value)
-    if cls in _CONSTANTS or isinstance(value, Enum):
+    if cls in _CONSTANTS or isinstance(cls, EnumMeta):
         facts += cls, value
         return
     objects.append(value)
-    if isinstance(value, Tensor):
+    if issubclass(cls, Tensor):
         facts += cls, value.shape, value.stride(), value.dtype, value.device
         return
     items: Any = ()
@@ -132,8 +132,9 @@ class StandIn:
 class Watcher:
     """Makes the stand-ins for one call, and finds the real things again."""
 
-    def __init__(self, call: Callable[..., Any], spoil: Callable[[str], None]) -> None:
-        self._call, self.spoil = call, spoil
+    def __init__(self, call: Callable[..., Any], spoil: Callable[[str], None], listing: Callable[..., None]) -> None:
+        """`listing` is told of each dict of options whose keys the block loops over."""
+        self._call, self.spoil, self.listing = call, spoil, listing
         self.reads: dict[tuple[int, Any], None] = {}
         self.watching = True
         self._real: dict[int, tuple[Any, Any]] = {}
@@ -226,6 +227,8 @@ class Options(dict[Any, Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self._note(EVERY_KEY)
+        if self.watcher.watching and self.own is None:
+            self.watcher.listing(self.original)
         return super().__iter__()
 
     def __len__(self) -> int:
@@ -237,10 +240,10 @@ class Options(dict[Any, Any]):
         return super().keys()
 
     def items(self) -> Any:
-        return {key: self[key] for key in self}.items()
+        return {key: self[key] for key in self.keys()}.items()
 
     def values(self) -> Any:
-        return [self[key] for key in self]
+        return [self[key] for key in self.keys()]
 
     def copy(self) -> Any:
         if not self.watcher.watching:

@@ -4,32 +4,57 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .....ops.feed import Feed
 from ...layer import QLinear
+from .heads import fill, new_heads
 from .recorder import Recorder
-from .tape import Step, needed
+from .tape import Form, Step, needed
+from .terms import halves_joined
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+class _Origin(NamedTuple):
+    """Of a tensor that is the same view of `root` at every call."""
+
+    root: str
+    form: Form  # the root's
+    offset: int  # from the root's start
 
 
-def _without_round_trips(steps: Sequence[Step], recorder: Recorder) -> list[Step]:
-    """Layers give rows and take rows, so a view of them as [batch, tokens, width] is often undone at once."""
-    made = {step.target: step for step in steps}
-    simpler = []
+def _with_direct_views(steps: Sequence[Step], recorder: Recorder) -> list[Step]:
+    """A chain of views becomes one, or none, if it starts from a tensor whose strides are the same at every call.
+
+    Those are the block's arguments, and what our kernels make. The strides of attention's result may change.
+    """
+    constants, origins, simpler = recorder.constants, dict[str, _Origin](), []
     for step in steps:
-        reshapes = recorder.constants.get(step.function) in (Tensor.view, Tensor.reshape)
-        view = made.get(step.arguments[0]) if reshapes else None
-        if view is not None and recorder.constants.get(view.function) is Tensor.view and view.shape:
-            rows = made.get(view.arguments[0])
-            if rows is not None and rows.shape is not None and rows.shape == step.shape:
-                uses = frozenset({rows.target})
-                step = step._replace(function=recorder.constant(_same), arguments=(rows.target,), uses=uses)
-        simpler.append(step)
+        function, origin = constants.get(step.function), None
+        if step.base is not None:
+            source = step.arguments[0]
+            origin = _Origin(source, step.base, 0) if source.startswith("objects[") else origins.get(source)
+            if function is halves_joined and (origin and origin.root) != origins.get(step.arguments[1], (None,))[0]:
+                origin = None
+        if origin is None or step.base is None:
+            simpler.append(step)
+            is_new = function in (QLinear.run, Feed.dense) and step.removable
+            if is_new or getattr(function, "func", None) in (new_heads, fill):
+                pairs = zip(step.makes, step.forms, strict=True)
+                origins.update({name: _Origin(name, form, 0) for name, form in pairs if form})
+            continue
+        root, uses = origin.root, frozenset({origin.root} & origins.keys())
+        for name, form in zip(step.makes, step.forms, strict=True):
+            assert form is not None
+            offset = origin.offset + form.offset - step.base.offset
+            origins[name] = origin._replace(offset=offset)
+            if not offset and form[:2] == origin.form[:2]:
+                simpler.append(Step("", (root,), uses, name, (name,), True))
+                continue
+            arguments = (root, recorder.constant(form.shape), recorder.constant(form.strides))
+            start = (f"{root}.storage_offset() + {recorder.constant(offset)}",) if offset else ()
+            simpler.append(Step(recorder.constant(Tensor.as_strided), arguments + start, uses, name, (name,), True))
     return simpler
 
 
@@ -52,4 +77,4 @@ def _with_plain_calls(steps: Sequence[Step], recorder: Recorder) -> list[Step]:
 
 def simplified(recorder: Recorder, returned: set[str]) -> list[Step]:
     steps = [step for step, _ in needed(recorder.steps, returned)]
-    return _with_plain_calls(_without_round_trips(steps, recorder), recorder)
+    return _with_plain_calls(_with_direct_views(steps, recorder), recorder)

@@ -21,6 +21,14 @@ class Outside(NamedTuple):
     reversible: bool  # whether nothing has been written to before it that the block did not make
 
 
+class Form(NamedTuple):
+    """Of a tensor, when it was recorded."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class Step(NamedTuple):
     """One line. Its parts are source text."""
 
@@ -30,7 +38,8 @@ class Step(NamedTuple):
     target: str = ""  # what the result is assigned to
     makes: tuple[str, ...] = ()
     removable: bool = False  # if nothing uses its result
-    shape: tuple[int, ...] | None = None  # of its result
+    forms: tuple[Form | None, ...] = ()  # of what it makes
+    base: Form | None = None  # of its first argument, if it only makes views of that
     outside: Outside | None = None
 
 

@@ -57,7 +57,7 @@ def _are_halves(left: Tensor, right: Tensor) -> bool:
     return bool(right.storage_offset() - left.storage_offset() == width) and is_alias(left, right)
 
 
-def _joined(left: Tensor, right: Tensor) -> Tensor:
+def halves_joined(left: Tensor, right: Tensor) -> Tensor:
     if _are_halves(left, right):  # a tape does not know where its arguments lie
         return left.as_strided((left.shape[0], 2 * left.shape[1]), left.stride())
     return torch.cat([left, right], 1)
@@ -75,9 +75,9 @@ class Input:
         norm: str | None = None,
         eps: float = 1e-6,
         scale: Tensor | None = None,
-        offset: float = 0.0,
         shift: Tensor | None = None,
         head: Tensor | None = None,
+        offset: float = 0.0,
     ) -> None:
         self.x, self.tokens = x, x.shape[0]
         self.act, self.norm, self.eps, self.head = act, norm, eps, head
@@ -88,13 +88,19 @@ class Input:
     def unmodulated(self) -> bool:
         return self.norm is None and self.scale is None and self.shift is None and self.head is None
 
+    @property
+    def is_rms_norm(self) -> bool:
+        """With a weight, and nothing else."""
+        alone = self.act is None and self.shift is None and not self.offset
+        return alone and self.norm == "rms" and self.scale is not None and self.scale.dim() == 1
+
     def reads(self) -> tuple[Tensor | None, ...]:
         return self.x, self.scale, self.shift, self.head
 
     def cut(self, start: int, stop: int) -> Input:
         scale, shift = (rows_for(values, self.tokens, start, stop) for values in (self.scale, self.shift))
         head = None if self.head is None else self.head[start:stop]
-        return Input(self.x[start:stop], self.act, self.norm, self.eps, scale, self.offset, shift, head)
+        return Input(self.x[start:stop], self.act, self.norm, self.eps, scale, shift, head, self.offset)
 
     def times(self, factor: Tensor, offset: float) -> Input:
         if self.head is not None:
@@ -105,13 +111,13 @@ class Input:
         if self.scale is not None:
             scale = _in_type(self.scale, torch.promote_types(self.scale.dtype, factor.dtype))
             factor, offset = _product(scale + self.offset if self.offset else scale, factor, offset), 0.0
-        return Input(self.x, self.act, self.norm, self.eps, factor, offset, shift)
+        return Input(self.x, self.act, self.norm, self.eps, factor, shift, None, offset)
 
     def _with_other_half(self, other: Tensor) -> Input | None:
         """A gated activation of one tensor, if x and `other` are its halves. Only that form can take a head."""
         act, comes_first = _GATED[self.act]
         left, right = (self.x, other) if comes_first else (other, self.x)
-        return Input(step(_joined, left, right), act) if _are_halves(left, right) else None
+        return Input(step(halves_joined, left, right), act) if _are_halves(left, right) else None
 
     def plus(self, shift: Tensor) -> Input:
         if self.head is not None:
@@ -119,7 +125,7 @@ class Input:
         if self.shift is not None:
             _combinable(self.shift, shift)
             shift = self.shift + shift
-        return Input(self.x, self.act, self.norm, self.eps, self.scale, self.offset, shift)
+        return Input(self.x, self.act, self.norm, self.eps, self.scale, shift, None, self.offset)
 
     def feed(self) -> Feed:
         """The same one each time, so that layers which share this term share its quantization."""
@@ -251,6 +257,13 @@ def multiply(terms: Sequence[Product], residual: Tensor | None = None, out: Tens
     parts = zip(terms, added, outs, strict=True)
     calls = [(term.source.feed(), step(Sink, term.gate, before, after)) for term, before, after in parts]
     return step(_run_all, first.layer, calls, out, writes=writes)
+
+
+def multiply_into(terms: Sequence[Product], out: Tensor, whole: Tensor) -> None:
+    """Write to `out`, which is some rows of `whole`. A tape keeps this only if `whole` is used."""
+    parts = zip(terms, [out] if len(terms) == 1 else split_like(out, terms), strict=True)
+    calls = [(term.source.feed(), step(Sink, term.gate, None, rows)) for term, rows in parts]
+    step(_run_all, terms[0].layer, calls, whole)
 
 
 def _run_all(layer: QLinear, calls: list[tuple[Feed, Sink]], out: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .....kernels.runtime.log import warn_once
-from .pending import Deferrer, Pending, computed, kind_of, tensors_in, terms_of, value_of
+from .heads import Heads
+from .pending import Deferrer, Pending, computed, kind_of, peeked, tensors_in
 from .rules import Rule
 from .terms import Product
 from .writes import effect_of, written
@@ -28,10 +29,12 @@ def _peek(x: Any) -> Any:
         return type(x)(map(_peek, x))
     if kind_of(x) is None:
         return computed(x)
-    return value_of(terms_of(x), x.dtype, by_reference=True).view(x.shape)
+    return peeked(x)
 
 
-def _distance(got: Tensor, expected: Tensor) -> float:
+def _distance(got: Any, expected: Any) -> float:
+    if not isinstance(got, Tensor):
+        return max(map(_distance, got, expected))
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         return float("inf")
     if got is expected or not expected.isfinite().all():  # fused work overflows later than float16 does
@@ -40,13 +43,18 @@ def _distance(got: Tensor, expected: Tensor) -> float:
     return off / max(size, 1e-20)
 
 
+def _waits_for_layer(x: Any) -> bool:
+    terms = x.cell.terms if kind_of(x) else ()
+    return any(type(term) is Product or (type(term) is Heads and not isinstance(term.source, Tensor)) for term in terms)
+
+
 def verified(session: Deferrer, rule: Rule, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `rule` gives, or what `function` does if they differ. Then the rule is not used for it again."""
     operands = list(tensors_in((args, kwargs)))
     largest = max(x.numel() * x.dtype.itemsize for x in operands)
     if _COPIES * largest > comfy.model_management.get_free_memory(operands[0].device):
         return rule(session, *args, **kwargs)
-    rounded = any(kind_of(x) is Product or x.dtype.itemsize < 4 for x in operands)
+    rounded = any(x.dtype.itemsize < 4 or _waits_for_layer(x) for x in operands)
     target = next(iter(written(effect_of(function), args, kwargs)), None)
     if target is None and not any(type(x) is Pending for x in operands):
         result = rule(session, *args, **kwargs)  # first, because most such calls are unfit
@@ -59,7 +67,7 @@ def verified(session: Deferrer, rule: Rule, function: Any, args: tuple[Any, ...]
         del own
         result = rule(session, *args, **kwargs)
     off = _distance(_peek(result if target is None else target), expected)
-    if off <= (ROUNDED if rounded or expected.dtype.itemsize < 4 else EXACT):
+    if off <= (ROUNDED if rounded or any(x.dtype.itemsize < 4 for x in tensors_in((expected,))) else EXACT):
         return result
     session.distrusted[function] = fault = f"{getattr(function, '__name__', function)} is {off:.2%} away when fused"
     warn_once(f"{fault}, so it runs as ComfyUI wrote it.")
