@@ -104,7 +104,7 @@ DEVICE void add_values(Rows (&rows)[DOWN], const Probabilities& packed, const fl
             UNROLLED(half, 2) UNROLLED(i, DOWN) {
                 const u32* const a = packed[i] + 4 * slice;
                 if constexpr (HALF_PV) mma_half<f16>(rows[i].out + 8 * j + 4 * half, {a[0], a[1], a[2], a[3]}, half ? b.z : b.x, half ? b.w : b.y);
-                else mma_uint8(sums[i] + 4 * half, {a[0], a[1], a[2], a[3]}, half ? b.z : b.x, half ? b.w : b.y);
+                else mma_int8<true>(sums[i] + 4 * half, {a[0], a[1], a[2], a[3]}, half ? b.z : b.x, half ? b.w : b.y);
             }
         }
         if (!HALF_PV) UNROLLED(i, DOWN) UNROLLED(n, 8) {

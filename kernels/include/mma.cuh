@@ -18,29 +18,20 @@ DEVICE uint4 load_matrices(u32 address) {
                  " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;" \
                  : MMA_SUMS : MMA_A, "r"(b.x), "r"(b.y), "r"(b.z), "r"(b.w), "r"(meta), "n"(selector))
 
-// d [16, 8] += a [16, 32] b [8, 32]^T in INT8. Turing takes the same registers a quarter at a time.
-DEVICE void mma_int8(u32* d, uint4 a, u32 b0, u32 b1) {
-#if TURING
-    const u32 parts[4] = {a.x, a.y, a.z, a.w};
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                     : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(parts[i]), "r"(i < 2 ? b0 : b1));
-#else
-    MMA_DENSE("m16n8k32", "s32.s8.s8.s32");
-#endif
-}
+#define MMA_QUARTER(types) \
+    asm volatile("mma.sync.aligned.m8n8k16.row.col." types " {%0, %1}, {%2}, {%3}, {%0, %1};" \
+                 : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(parts[i]), "r"(i < 2 ? b0 : b1))
 
-// The same with an unsigned `a`.
-DEVICE void mma_uint8(u32* d, uint4 a, u32 b0, u32 b1) {
+// d [16, 8] += a [16, 32] b [8, 32]^T in INT8. Turing takes the same registers a quarter at a time.
+template <bool UNSIGNED_A = false> DEVICE void mma_int8(u32* d, uint4 a, u32 b0, u32 b1) {
 #if TURING
     const u32 parts[4] = {a.x, a.y, a.z, a.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.u8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-                     : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(parts[i]), "r"(i < 2 ? b0 : b1));
+    for (int i = 0; i < 4; ++i) {
+        if (UNSIGNED_A) MMA_QUARTER("s32.u8.s8.s32"); else MMA_QUARTER("s32.s8.s8.s32");
+    }
 #else
-    MMA_DENSE("m16n8k32", "s32.u8.s8.s32");
+    if (UNSIGNED_A) MMA_DENSE("m16n8k32", "s32.u8.s8.s32"); else MMA_DENSE("m16n8k32", "s32.s8.s8.s32");
 #endif
 }
 
