@@ -14,13 +14,19 @@ constexpr int THREADS = 32 * WARPS, ROWS = WARPS * WARP_ROWS, DOWN = WARP_ROWS /
 constexpr int V_BYTES = HALF_PV ? 2 : 1, V_PITCH = TILE * V_BYTES, V_SLICES = V_PITCH / 32;
 constexpr int K_STAGE = TILE * WIDTH, SCALES = K_STAGE + WIDTH * V_PITCH;
 constexpr int STAGE_BYTES = SCALES + 128;  // keys, values, and the keys' four scales
-constexpr int START = STAGES * STAGE_BYTES, Q_SCALES = START + 16, SPARE = Q_SCALES + 4 * ROWS;  // after the ring
+constexpr int START = STAGES * STAGE_BYTES, JOB = START + 16, Q_SCALES = JOB + 16, SPARE = Q_SCALES + 4 * ROWS;  // after the ring
 constexpr int SETTLE = 8;
 constexpr float HALF_TOP = 15 - LAG;  // float16 probabilities are 2^HALF_TOP at the level, so that small ones stay normal
 
 static_assert(BLOCK % ROWS == 0 && BLOCK == 2 * TILE && STAGES >= 2, "unsupported tile");
 
-DEVICE int first_row() { return threadIdx.x / 32 * WARP_ROWS + threadIdx.x % 32 / 4; }
+DEVICE int first_row(u32 thread) { return thread / 32 * WARP_ROWS + thread % 32 / 4; }
+
+// What is added to the logits of `key` and the key after it. With a mask, keys count through the batch.
+DEVICE float2 key_bias(const Params& p, int key) {
+    if (MASKED) return *(const float2*)(p.bias + key);
+    return make_float2(key < p.keys ? 0 : -infinity(), key + 1 < p.keys ? 0 : -infinity());
+}
 
 // The 16-byte chunks of a row are permuted so that the eight rows of one ldmatrix fall into different banks.
 template <int PITCH> DEVICE u32 place(int row, int chunk) { return row * PITCH + 16 * (chunk ^ (PITCH == 64 ? row >> 1 & 3 : row & 7)); }
@@ -30,10 +36,10 @@ template <int PITCH> DEVICE u32 operand_place() { return place<PITCH>(threadIdx.
 
 // Copies COUNT rows of PITCH bytes, which are STRIDE apart in memory. Counting from `first` in chunks of 16 bytes lets
 // one register hold a place in any tensor.
-template <int COUNT, int PITCH, int STRIDE> DEVICE void copy_rows(u32 to, const u8* tensor, u32 first) {
+template <int COUNT, int PITCH, int STRIDE> DEVICE void copy_rows(u32 thread, u32 to, const u8* tensor, u32 first) {
     constexpr int CHUNKS = PITCH / 16, PASS = THREADS / CHUNKS;
     static_assert(PASS % 8 == 0 && COUNT % PASS == 0, "unsupported tile");
-    const u32 row = threadIdx.x / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    const u32 row = thread / CHUNKS, chunk = thread % CHUNKS;
     const uint4* const from = (const uint4*)tensor + (first + row * (STRIDE / 16) + chunk);
     UNROLLED(i, COUNT / PASS) copy_async(to + place<PITCH>(row, chunk) + i * PASS * PITCH, from + i * PASS * STRIDE / 16, true);
 }
@@ -73,6 +79,9 @@ struct Rows {
         }
     }
 };
+
+// What is needed of the job waits in shared memory, so that no register holds it through the loop.
+struct Notes { u32 first_tile, first_bias, job; };
 
 typedef u32 Scores[DOWN][TILE / 2];
 typedef u32 Probabilities[DOWN][4 * V_SLICES];
@@ -121,40 +130,44 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) w8a8_attention_m
     grid_dependency_wait();
 
     const Job<ROWS> job(p, blockIdx.x);
-    const int last = (p.keys - 1) / TILE, query = job.top + first_row();
-    auto fill = [&](u32 stage, int tile) {
+    const int last = (p.keys - 1) / TILE, query = job.top + first_row(threadIdx.x);
+    auto fill = [&](u32 stage, u32 first, int tile) {
         if (tile >= 0) {
-            const u32 index = job.k_row / TILE + tile;
-            copy_rows<TILE, WIDTH, WIDTH>(stage, p.k, index * (K_STAGE / 16));
-            copy_rows<WIDTH, V_PITCH, 2 * V_PITCH>(stage + K_STAGE, p.v, (index / 2 * 2 * WIDTH + index % 2) * (V_PITCH / 16));
-            copy_async(stage + SCALES, (const uint4*)p.k_scale + index, threadIdx.x == 0);
+            const u32 index = first + tile, thread = thread_again();
+            copy_rows<TILE, WIDTH, WIDTH>(thread, stage, p.k, index * (K_STAGE / 16));
+            copy_rows<WIDTH, V_PITCH, 2 * V_PITCH>(thread, stage + K_STAGE, p.v, (index / 2 * 2 * WIDTH + index % 2) * (V_PITCH / 16));
+            copy_async(stage + SCALES, (const uint4*)p.k_scale + index, thread == 0);
         }
         commit_copies();
     };
-    UNROLLED(i, STAGES - 1) fill(ring + i * STAGE_BYTES, last - i);
+    UNROLLED(i, STAGES - 1) fill(ring + i * STAGE_BYTES, job.k_row / TILE, last - i);
 
     const Queries queries(p.q + (u64)(job.q_row + query) * WIDTH, ring + SPARE);
     if (threadIdx.x == 0) store_shared(ring + START, make_uint4(MAGIC_BITS, MAGIC_BITS, MAGIC_BITS, MAGIC_BITS));
+    if (threadIdx.x == 0) store_shared(ring + JOB, make_uint4(job.k_row / TILE, job.item * padded(p.keys), blockIdx.x, 0));
+    const volatile Notes& notes = *(const Notes*)(shared + JOB);
     Rows rows[DOWN];
-    float* const q_scales = (float*)(shared + Q_SCALES) + threadIdx.x / 4 * 2 * DOWN;
-    if (threadIdx.x % 4 < 2 * DOWN) q_scales[threadIdx.x % 4] = p.q_scale[job.q_row + query + threadIdx.x % 4 * 8];
+    float* const q_scales = (float*)(shared + Q_SCALES);
+    if (threadIdx.x % 4 < 2 * DOWN) q_scales[threadIdx.x / 4 * 2 * DOWN + threadIdx.x % 4] = p.q_scale[job.q_row + query + threadIdx.x % 4 * 8];
     u32 stage = ring;
 
     auto take = [&](int tile, bool biased) {
         await_copies<STAGES - 2>();
         __syncthreads();
-        fill(stage == ring ? ring + (STAGES - 1) * STAGE_BYTES : stage - STAGE_BYTES, tile - (STAGES - 1));
+        fill(stage == ring ? ring + (STAGES - 1) * STAGE_BYTES : stage - STAGE_BYTES, notes.first_tile, tile - (STAGES - 1));
         Scores scores;
         score(scores, queries, stage, load_shared(ring + START));
 
         // A logit is (x - zero) * step. Keys with a bias become logits here, and the others never do.
         float x[DOWN][TILE / 2], step[DOWN][2], zero = MAGIC;
         UNROLLED(i, DOWN) UNROLLED(n, TILE / 2) x[i][n] = __uint_as_float(scores[i][n]);
-        const float k_scale = ((const float*)(shared + (stage - ring) + SCALES))[threadIdx.x % 4];
-        UNROLLED(i, DOWN) UNROLLED(r, 2) step[i][r] = q_scales[2 * i + r] * k_scale;
+        const u32 thread = thread_again();
+        const float k_scale = ((const float*)(shared + (stage - ring) + SCALES))[thread % 4];
+        UNROLLED(i, DOWN) UNROLLED(r, 2) step[i][r] = q_scales[thread / 4 * 2 * DOWN + 2 * i + r] * k_scale;
         if (biased) {
+            const int first = (MASKED ? notes.first_bias : 0) + tile * TILE + thread % 4 * 2;
             UNROLLED(j, TILE / 8) {
-                const float2 bias = key_bias(p, job.item, tile * TILE + 8 * j + threadIdx.x % 4 * 2);
+                const float2 bias = key_bias(p, first + 8 * j);
                 UNROLLED(i, DOWN) UNROLLED(e, 4) x[i][4 * j + e] = fmaf(x[i][4 * j + e] - MAGIC, step[i][e / 2], e % 2 ? bias.y : bias.x);
             }
             UNROLLED(i, DOWN) step[i][0] = step[i][1] = 1;
@@ -199,11 +212,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) w8a8_attention_m
     // Backwards, so that the tile with the padding comes while the sums need no registers yet.
     if (!MASKED) take(last, true);
 #pragma unroll 1
-    for (int tile = last - !MASKED; tile >= 0; --tile) take(tile, MASKED);
+    for (int tile = last - !MASKED; tile >= 0; --tile) {
+        asm volatile("" : "+r"(tile));  // or the compiler counts the tiles in two registers
+        take(tile, MASKED);
+    }
 
-    // Worked out again, from a number that the compiler cannot know, so that no register holds it through the loop.
-    const Job<ROWS> done(p, blockIdx.x + load_shared(ring + START).x - MAGIC_BITS);
+    const Job<ROWS> done(p, notes.job);
     UNROLLED(i, DOWN) {
-        done.write(p, done.top + first_row() + 16 * i, rows[i].total, [&](int n, int r) { return fmaf(-MAGIC, rows[i].surplus[r], __uint_as_float(rows[i].out[n])); });
+        done.write(p, done.top + first_row(thread_again()) + 16 * i, rows[i].total, p.v_scale + done.kv_index * WIDTH, p.v_mean + done.kv_index * WIDTH,
+                   [&](int n, int r) { return fmaf(-MAGIC, rows[i].surplus[r], __uint_as_float(rows[i].out[n])); });
     }
 }

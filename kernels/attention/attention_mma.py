@@ -31,21 +31,25 @@ class Tile(NamedTuple):
 
     def shared(self, problem: Attention) -> int:
         stage = TILE * problem.width * (2 + problem.half_pv) + 128
-        return self.stages * stage + 16 + self.rows * (4 + (0 if self.hold_q else problem.width))
+        return self.stages * stage + 32 + self.rows * (4 + (0 if self.hold_q else problem.width))
 
 
 # By width. Warps of 32 rows read half as much shared memory for a score, and warps of 16 leave room for more warps.
 TILES = {
-    64: (Tile(4, 32, 3, 2), Tile(8, 16, 3, 2), Tile(4, 16, 2, 4)),
-    128: (Tile(4, 32, 2, 2, hold_q=False), Tile(4, 16, 2, 3), Tile(8, 16, 3, 1)),
-    256: (Tile(8, 16, 2, 1, hold_q=False), Tile(8, 16, 2, 1)),
+    64: (Tile(4, 32, 3, 2), Tile(4, 16, 2, 4)),
+    128: (Tile(4, 32, 2, 2, hold_q=False), Tile(4, 16, 2, 3)),
+    256: (Tile(8, 16, 2, 1, hold_q=False),),
 }
+_COMPACT = {128: Tile(8, 16, 3, 1), 256: Tile(8, 16, 2, 1)}  # for a card that has room for none of those
 
 
 def configs(problem: Attention, card: Card) -> list[Tile]:
     """Those whose shared memory leaves a multiprocessor eight warps. The driver takes 1 KiB from each block."""
-    tiles = TILES[problem.width] if problem.fits else ()
-    return [tile for tile in tiles if 8 // tile.warps * (tile.shared(problem) + 1024) <= card.shared_memory + 1024]
+
+    def fitting(*tiles: Tile | None) -> list[Tile]:
+        return [t for t in tiles if t and 8 // t.warps * (t.shared(problem) + 1024) <= card.shared_memory + 1024]
+
+    return fitting(*TILES[problem.width]) or fitting(_COMPACT.get(problem.width)) if problem.fits else []
 
 
 def source(tile: Tile, problem: Attention) -> str:

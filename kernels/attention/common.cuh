@@ -13,6 +13,13 @@ constexpr u32 MAGIC_BITS = 0x4b400000;
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE int padded(int tokens) { return (tokens + BLOCK - 1) / BLOCK * BLOCK; }
 
+// threadIdx.x, read in such a way that no register holds what follows from it through a loop.
+DEVICE u32 thread_again() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread & 1023;
+}
+
 // Four values times `factor`, rounded to a byte each. They must fit.
 DEVICE u32 round_to_bytes(float a, float b, float c, float d, float factor) {
     auto rounded = [&](float x) { return __float_as_uint(fmaf(x, factor, MAGIC)); };

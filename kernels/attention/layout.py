@@ -17,6 +17,8 @@ BLOCK = 128  # queries and keys are padded with zeros to a multiple of this
 WIDEST = 256  # beyond it a score could pass 2^22, and the kernels read integers as floats
 DROPPED = -9000.0  # an additive mask below this drops its key. Models write -1e4, -finfo.max or -inf.
 TINY = 1e-30  # a peak below this counts as zero, so that its inverse is finite
+SAMPLE = 256  # tokens of q and of k, from which their factors come
+LEAST_PEAK = 0.25  # of a head's mean peak. It bounds the gain of a channel whose large values the sample has missed.
 LOG2E = math.log2(math.e)
 
 
@@ -55,6 +57,11 @@ def channel_order(width: int, device: torch.device) -> Tensor:
     return row & ~30 | (row & 6) << 2 | (row & 24) >> 2
 
 
+def sampled_tokens(tokens: int, device: torch.device) -> Tensor:
+    """Evenly from the first to the last. In a group of heads of q, the nth is taken from head `n % group`."""
+    return torch.arange(SAMPLE, device=device) * (tokens - 1) // (SAMPLE - 1)
+
+
 def key_bias(mask: Tensor | None, batch: int) -> Tensor | None:
     """A boolean or additive mask as float32 [batch, padded keys], in base 2. A dropped or padded key has -inf."""
     if mask is None:
@@ -81,8 +88,3 @@ def quantized_allocator(
         *[allocator((batch, kv_heads, width), torch.float32, device)] * 2,
     )
     return lambda mask: Quantized._make([*(new() for new in parts), key_bias(mask, batch)])
-
-
-def statistics_parts(queries: int, keys: int) -> int:
-    """How many blocks share the tokens of a head. Each leaves its own sums, so a result never depends on timing."""
-    return min(-(-max(queries, keys) // 256), 32)

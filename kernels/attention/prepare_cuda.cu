@@ -1,122 +1,130 @@
-// The pre-pass of INT8 attention, as `prepare_ref`, in four launches: each channel's statistics over a part of the
-// tokens, the factors that follow from them, the codes, and for an INT8 v the mending of its mean.
+// The pre-pass of INT8 attention, as `prepare_ref`, in two launches: the factors of q and k from a sample of their
+// tokens, then the codes. Only v needs its true peaks, and the blocks that round it find them by themselves.
 //
-// Macros: IN, WIDTH, HALF_PV, TINY.
+// Macros: IN, WIDTH, HALF_PV, UNSIGNED_V, TINY, SAMPLE, LEAST_PEAK, SAMPLERS and THREADS (in a block of each launch).
 
-constexpr int THREADS = 256;
-
-// A head of q, k or v. An item's heads are numbered in that order.
+// One head of q, k or v. `index` counts the heads of its tensor over the batch.
 struct Head {
-    enum Kind { Q, K, V } kind;
-    int index, kv_index, tokens;  // `index` counts the heads of its own tensor over the batch
     const IN::Bits* first;
     i64 stride;
     const float* bias;
+    int index, tokens;
 
-    __device__ Head(const Params& p, int number) {
-        const int item = number / (p.heads + 2 * p.kv_heads), slot = number % (p.heads + 2 * p.kv_heads);
-        kind = slot < p.heads ? Q : slot < p.heads + p.kv_heads ? K : V;
-        const int head = kind == Q ? slot : (slot - p.heads) % p.kv_heads;
-        kv_index = item * p.kv_heads + (kind == Q ? head / (p.heads / p.kv_heads) : head);
-        index = kind == Q ? item * p.heads + head : kv_index;
-        tokens = kind == Q ? p.queries : p.keys;
-        first = kind == Q   ? p.q + item * p.q_item_stride + head * p.q_head_stride
-                : kind == K ? p.k + item * p.k_item_stride + head * p.k_head_stride
-                            : p.v + item * p.v_item_stride + head * p.v_head_stride;
-        stride = kind == Q ? p.q_token_stride : kind == K ? p.k_token_stride : p.v_token_stride;
-        bias = kind != Q && p.bias ? p.bias + (i64)item * padded(p.keys) : nullptr;
+    DEVICE const float* bias_of(const Params& p, int item) { return p.bias ? p.bias + (i64)item * padded(p.keys) : nullptr; }
+    DEVICE Head of_q(const Params& p, u32 index) {
+        return {p.q + index / p.heads * p.q_item_stride + index % p.heads * p.q_head_stride, p.q_token_stride, nullptr, (int)index, p.queries};
+    }
+    DEVICE Head of_k(const Params& p, u32 index) {
+        const u32 item = index / p.kv_heads;
+        return {p.k + item * p.k_item_stride + index % p.kv_heads * p.k_head_stride, p.k_token_stride, bias_of(p, item), (int)index, p.keys};
+    }
+    DEVICE Head of_v(const Params& p, u32 index) {
+        const u32 item = index / p.kv_heads;
+        return {p.v + item * p.v_item_stride + index % p.kv_heads * p.v_head_stride, p.v_token_stride, bias_of(p, item), (int)index, p.keys};
     }
 
-    __device__ bool keeps(int token) const { return token < tokens && !(bias && bias[token] == -infinity()); }
-
+    // Both read past L1, so they are safe in a block that has not waited for the launch before it.
+    __device__ bool keeps(int token) const { return token < tokens && !(bias && __ldcg(bias + token) == -infinity()); }
     __device__ Octet<IN> read(int token, int channel, bool wanted) const {
-        return wanted ? Octet<IN>::at(first + token * stride + channel) : Octet<IN>{};
+        Octet<IN> octet{};
+        if (wanted) UNROLLED(i, IN::BYTES / 2) octet.part[i] = __ldcg((const uint4*)(first + token * stride + channel) + i);
+        return octet;
     }
 };
 
-// ---- Statistics: [head, part, 3, WIDTH], each channel's sum, least and greatest ----
+DEVICE float inverse(float peak) { return peak > (float)TINY ? 1 / peak : 0; }
 
-struct Range {
-    float sum = 0, least = infinity(), greatest = -infinity();
+// ---- A channel's statistics ----
 
-    __device__ void add(float more, float low, float high) { sum += more, least = fminf(least, low), greatest = fmaxf(greatest, high); }
-    __device__ void store(float* to) const { to[0] = sum, to[WIDTH] = least, to[2 * WIDTH] = greatest; }
-    __device__ float peak(float mean) const { return fmaxf(fmaxf(greatest - mean, mean - least), 0); }
+struct __align__(16) Range {
+    float sum = 0, least = infinity(), greatest = -infinity(), count = 0;
 
-    DEVICE Range of(const float* from, int parts) {
+    __device__ void add(const Range& other) {
+        sum += other.sum, least = fminf(least, other.least), greatest = fmaxf(greatest, other.greatest), count += other.count;
+    }
+    __device__ float mean() const { return sum / fmaxf(count, 1); }
+    __device__ float peak(float centre) const { return fmaxf(fmaxf(greatest - centre, centre - least), 0); }
+};
+
+// Those of a thread's eight channels, in a block whose every LANES neighbouring threads read one token.
+template <int LANES> struct Ranges {
+    Range of[8];
+
+    __device__ void add(const Octet<IN>& octet, bool kept) {
+        float x[8];
+        octet.widen(x);
+        if (kept) UNROLLED(c, 8) of[c].add({x[c], x[c], x[c], 1});
+    }
+
+    // Over the whole block, and always in the same order. Thread c gets that of channel c.
+    template <int WARPS> __device__ Range total(Range* room) {
+        UNROLLED(c, 8) {
+            UNROLLED(bit, 5) if (1 << bit >= LANES) {
+                auto other = [&](float x) { return __shfl_xor_sync(EVERY_LANE, x, 1 << bit); };
+                of[c].add({other(of[c].sum), other(of[c].least), other(of[c].greatest), other(of[c].count)});
+            }
+        }
+        if (threadIdx.x % 32 < LANES) UNROLLED(c, 8) room[(threadIdx.x / 32 * 8 + c) * LANES + threadIdx.x % 32] = of[c];
+        __syncthreads();
         Range all;
-#pragma unroll 8
-        for (int part = 0; part < parts; ++part, from += 3 * WIDTH) all.add(from[0], from[WIDTH], from[2 * WIDTH]);
+        if (threadIdx.x < 8 * LANES) UNROLLED(warp, WARPS) all.add(room[(warp * 8 + threadIdx.x % 8) * LANES + threadIdx.x / 8]);
+        __syncthreads();
         return all;
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) w8a8_attention_statistics(const __grid_constant__ Params p) {
-    constexpr int LANES = WIDTH / 8, ROWS = THREADS / LANES, AHEAD = 4;
+// ---- Factors: [kv head, 3, WIDTH] ----
+
+enum Factor { Q_GAIN, K_GAIN, K_MEAN };
+
+DEVICE float* factors(const Params& p, int kv_index, Factor which) { return p.factors + ((i64)kv_index * 3 + which) * WIDTH; }
+DEVICE int sampled(u32 n, u32 tokens) { return (tokens - 1) / (SAMPLE - 1) * n + (tokens - 1) % (SAMPLE - 1) * n / (SAMPLE - 1); }
+
+extern "C" __global__ void __launch_bounds__(SAMPLERS, 1) w8a8_attention_factors(const __grid_constant__ Params p) {
+    constexpr int LANES = WIDTH / 8, ROWS = SAMPLERS / LANES, AHEAD = 8 / IN::BYTES;
     extern __shared__ __align__(16) u8 shared[];
-    grid_dependency_release();
     grid_dependency_wait();
-    const Head head(p, blockIdx.x / p.parts);
-    const int row = threadIdx.x / LANES, channel = threadIdx.x % LANES * 8;
-    const int share = (head.tokens + p.parts - 1) / p.parts, start = blockIdx.x % p.parts * share;
-    Range ranges[8];
-    for (int token = start + row; token < start + share; token += AHEAD * ROWS) {
+    grid_dependency_release();  // in this order, so that the next launch's inputs are complete when it starts
+    for (int i = blockIdx.x * SAMPLERS + threadIdx.x; i < p.flag_count; i += gridDim.x * SAMPLERS) p.flags[i] = 0;
+
+    const u32 group = p.heads / p.kv_heads, channel = threadIdx.x % LANES * 8;
+    const Head q = Head::of_q(p, blockIdx.x * group), k = Head::of_k(p, blockIdx.x);
+    Ranges<LANES> of_q, of_k;
+#pragma unroll 1
+    for (u32 first = threadIdx.x / LANES; first < SAMPLE; first += AHEAD * ROWS) {
         bool kept[AHEAD];
-        Octet<IN> octets[AHEAD];
-        UNROLLED(i, AHEAD) kept[i] = token + i * ROWS < start + share && head.keeps(token + i * ROWS);
-        UNROLLED(i, AHEAD) octets[i] = head.read(token + i * ROWS, channel, kept[i] && channel < p.head_dim);
-        UNROLLED(i, AHEAD) if (kept[i]) {
-            float x[8];
-            octets[i].widen(x);
-            UNROLLED(c, 8) ranges[c].add(x[c], x[c], x[c]);
+        Octet<IN> queries[AHEAD], keys[AHEAD];
+        UNROLLED(i, AHEAD) {
+            const u32 n = first + i * ROWS;
+            Head own = q;
+            own.first += n % group * p.q_head_stride;
+            queries[i] = own.read(sampled(n, p.queries), channel, channel < p.head_dim);
+            keys[i] = k.read(sampled(n, p.keys), channel, channel < p.head_dim), kept[i] = k.keeps(sampled(n, p.keys));
         }
+        UNROLLED(i, AHEAD) of_q.add(queries[i], true), of_k.add(keys[i], kept[i]);
     }
-    // Channel 8 a + c waits in column c * LANES + a, so that neighbouring lanes use neighbouring banks.
-    float* const rows = (float*)shared;
-    UNROLLED(c, 8) ranges[c].store(rows + row * 3 * WIDTH + c * LANES + channel / 8);
+    const Range q_range = of_q.total<SAMPLERS / 32>((Range*)shared), k_range = of_k.total<SAMPLERS / 32>((Range*)shared);
+    const float mean = k_range.mean(), q_peak = q_range.peak(0), k_peak = k_range.peak(mean);
+
+    float2* const sums = (float2*)shared;
+    const float2 of_warp = make_float2(sum_lanes(q_peak), sum_lanes(k_peak));
+    if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = of_warp;
     __syncthreads();
-    if (threadIdx.x < WIDTH) Range::of(rows + threadIdx.x, ROWS).store(p.statistics + (i64)blockIdx.x * 3 * WIDTH + channel + row);
+    if (threadIdx.x >= WIDTH) return;
+    float q_least = 0, k_least = 0;
+    UNROLLED(warp, WIDTH / 32) q_least += sums[warp].x, k_least += sums[warp].y;
+    q_least *= (float)LEAST_PEAK / p.head_dim, k_least *= (float)LEAST_PEAK / p.head_dim;
+    float gain = fminf(q_least, k_least) > (float)TINY ? sqrtf(fmaxf(k_peak, k_least)) / sqrtf(fmaxf(q_peak, q_least)) : 1;
+    if (__popc(threadIdx.x & threadIdx.x >> 1) % 2) gain = -gain;  // the rotation's sign
+    factors(p, blockIdx.x, Q_GAIN)[threadIdx.x] = gain * p.scale;
+    factors(p, blockIdx.x, K_GAIN)[threadIdx.x] = 1 / gain;
+    factors(p, blockIdx.x, K_MEAN)[threadIdx.x] = mean;
 }
 
-// ---- Factors: [kv head, 6, WIDTH] ----
-
-enum Factor { Q_GAIN, K_GAIN, V_GAIN, K_MEAN, V_SUM, V_SHARE };  // V_SUM adds up v's codes, as integers
-
-DEVICE float* factors(const Params& p, int kv_index, Factor which) { return p.factors + ((i64)kv_index * 6 + which) * WIDTH; }
-DEVICE float inverse(float peak) { return peak > (float)TINY ? 1 / peak : 0; }
-
-extern "C" __global__ void __launch_bounds__(WIDTH) w8a8_attention_factors(const __grid_constant__ Params p) {
-    grid_dependency_release();
-    grid_dependency_wait();
-    const int item = blockIdx.x / p.kv_heads, kv_head = blockIdx.x % p.kv_heads, group = p.heads / p.kv_heads, channel = threadIdx.x;
-    float kept = p.keys;
-    if (p.bias) {  // every warp counts for itself
-        kept = 0;
-#pragma unroll 8
-        for (int key = threadIdx.x % 32; key < p.keys; key += 32) kept += p.bias[(i64)item * padded(p.keys) + key] != -infinity();
-        kept = fmaxf(sum_lanes(kept), 1);
-    }
-    auto range = [&](int slot, int heads) {
-        return Range::of(p.statistics + ((i64)item * (p.heads + 2 * p.kv_heads) + slot) * p.parts * 3 * WIDTH + channel, heads * p.parts);
-    };
-    const Range q = range(kv_head * group, group), k = range(p.heads + kv_head, 1), v = range(p.heads + p.kv_heads + kv_head, 1);
-    const float k_mean = k.sum / kept, v_mean = v.sum / kept;
-    const float q_peak = q.peak(0), k_peak = k.peak(k_mean), v_peak = v.peak(v_mean);
-    const float level = sqrtf(q_peak) * sqrtf(k_peak) * (__popc(channel & channel >> 1) % 2 ? -1 : 1);  // with the rotation's sign
-    factors(p, blockIdx.x, Q_GAIN)[channel] = level * inverse(q_peak) * p.scale;
-    factors(p, blockIdx.x, K_GAIN)[channel] = level * inverse(k_peak);
-    factors(p, blockIdx.x, V_GAIN)[channel] = 127 * inverse(v_peak);
-    factors(p, blockIdx.x, K_MEAN)[channel] = k_mean;
-    factors(p, blockIdx.x, V_SUM)[channel] = 0;
-    factors(p, blockIdx.x, V_SHARE)[channel] = v_peak / 127 / kept;
-    p.v_scale[blockIdx.x * WIDTH + channel] = v_peak / 127;
-    p.v_mean[blockIdx.x * WIDTH + channel] = v_mean;
-}
-
-// ---- Codes, for BLOCK tokens of one head ----
+// ---- Codes of q or k, for BLOCK tokens of one head ----
 
 // Eight lanes hold a token, an octet of each 64 channels. A warp takes the 16 keys that share a scale.
-template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& head, int start) {
+template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& head, int kv_index, int start) {
     constexpr int OCTETS = WIDTH / 64;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, channel = lane % 8 * 8;
     const int token = start + warp / 4 * TILE + lane / 16 * 8 + warp % 4 * 2 + lane / 8 % 2;  // and every 16th after it
@@ -127,8 +135,8 @@ template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& h
         Octet<IN> octets[4];
         UNROLLED(i, 4) octets[i] = head.read(token + 16 * i, channel + 64 * o, kept[i] && channel + 64 * o < p.head_dim);
         float gain[8], mean[8];
-        Octet<f32>::at(factors(p, head.kv_index, KEYS ? K_GAIN : Q_GAIN) + channel + 64 * o).widen(gain);
-        if (KEYS) Octet<f32>::at(factors(p, head.kv_index, K_MEAN) + channel + 64 * o).widen(mean);
+        Octet<f32>::at(factors(p, kv_index, KEYS ? K_GAIN : Q_GAIN) + channel + 64 * o).widen(gain);
+        if (KEYS) Octet<f32>::at(factors(p, kv_index, K_MEAN) + channel + 64 * o).widen(mean);
         UNROLLED(i, 4) {
             octets[i].widen(x[i][o]);
             UNROLLED(c, 8) x[i][o][c] = (!KEYS ? x[i][o][c] : kept[i] ? x[i][o][c] - mean[c] : 0) * gain[c];
@@ -162,65 +170,91 @@ template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& h
     }
 }
 
+// ---- Codes of v, for all keys of 32 channels ----
+
 DEVICE int add_bytes(u32 four, int sum) {
     asm("dp4a.s32.s32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(four));
     return sum;
 }
 
-// A thread turns eight keys by eight channels in its registers, and a warp a tile of keys by 32 channels.
-DEVICE void transpose_and_round(const Params& p, const Head& head, int start) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll 1
-    for (int piece = threadIdx.x / 32; piece < WIDTH / 16; piece += THREADS / 32) {
-        const int place = piece % 2 * TILE + lane / 4 * 8, channel = piece / 2 * 32 + lane % 4 * 8;
-        auto key = [&](int i) { return start + (HALF_PV ? place + i : (place & ~15) + (place & 8) / 2 + (i & 1) + (i & 2) * 4 + (i & 4) / 2); };
-        bool kept[8];
-        Octet<IN> octets[8];
+// A warp takes a tile of keys at a time. A thread has eight keys by eight channels, and turns them in its registers.
+DEVICE void transpose_and_round(const Params& p, const Head& head, int first_channel, u8* shared) {
+    constexpr int WARPS = THREADS / 32;
+    const int lane = threadIdx.x % 32, place = lane / 4 * 8, channel = first_channel + lane % 4 * 8, tiles = padded(p.keys) / TILE;
+    bool kept[8];
+    Octet<IN> octets[8];
+    auto prefetch = [&](int tile) {
+        UNROLLED(i, 2) {
+            const u32 key = tile * TILE + 32 * i + lane;
+            if (key < p.keys && first_channel < p.head_dim) prefetch_l2(head.first + key * head.stride + first_channel);
+        }
+    };
+    auto read = [&](int tile) {
+        auto key = [&](int i) { return tile * TILE + (HALF_PV ? place + i : (place & ~15) + (place & 8) / 2 + (i & 1) + (i & 2) * 4 + (i & 4) / 2); };
         UNROLLED(i, 8) kept[i] = head.keeps(key(i));
         UNROLLED(i, 8) octets[i] = head.read(key(i), channel, kept[i] && channel < p.head_dim);
-        float gain[8], mean[8], x[8][8];
-        Octet<f32>::at(factors(p, head.index, V_GAIN) + channel).widen(gain);
-        Octet<f32>::at(p.v_mean + head.index * WIDTH + channel).widen(mean);
-        UNROLLED(i, 8) octets[i].widen(x[i]);
-        int own_sum = 0;  // of channel `channel + lane / 4`
+    };
+
+    Ranges<4> ranges;
+#pragma unroll 1
+    for (int tile = threadIdx.x / 32; tile < tiles; tile += WARPS) {
+        prefetch(tile + WARPS);
+        read(tile);
+        UNROLLED(i, 8) ranges.add(octets[i], kept[i]);
+    }
+    const Range range = ranges.total<WARPS>((Range*)shared);
+    const float own_mean = range.mean(), peak = range.peak(own_mean);
+    float2* const mean_and_gain = (float2*)shared;
+    int *const code_sums = (int*)shared + 64, sums[8] = {};
+    if (threadIdx.x < 32) mean_and_gain[lane] = make_float2(own_mean, 127 * inverse(peak)), code_sums[lane] = 0;
+    __syncthreads();
+
+#pragma unroll 1
+    for (int tile = tiles - 1 - threadIdx.x / 32; tile >= 0; tile -= WARPS) {  // backwards, to start on what is still in L2
+        prefetch(tile - WARPS);
+        read(tile);
+        const i64 start = ((i64)head.index * tiles + tile / 2 * 2) * TILE * WIDTH + (first_channel + lane % 4 * 2) * BLOCK + tile % 2 * TILE + place;
         UNROLLED(c, 8) {
-            const int row = piece / 2 * 32 + c / 2 * 8 + lane % 4 * 2 + c % 2;
-            const i64 to = ((i64)head.index * padded(p.keys) + start) * WIDTH + row * BLOCK + place;
+            const i64 to = start + (c / 2 * 8 + c % 2) * BLOCK;
             float y[8];
-            UNROLLED(i, 8) y[i] = (kept[i] ? x[i][c] - mean[c] : 0) * (HALF_PV ? gain[c] : 1);
+            const float2 both = mean_and_gain[lane % 4 * 8 + c];
+            const float mean = both.x, gain = both.y;
+            UNROLLED(i, 8) {
+                float x[8];
+                octets[i].widen(x);
+                y[i] = (kept[i] ? x[c] - mean : 0) * (HALF_PV ? gain : 1);
+            }
             if (HALF_PV) {
                 Octet<f16>::of(y).store((u16*)p.v_codes + to);
             } else {
-                const u32 low = round_to_bytes(y[0], y[1], y[2], y[3], gain[c]), high = round_to_bytes(y[4], y[5], y[6], y[7], gain[c]);
-                *(uint2*)(p.v_codes + to) = make_uint2(low, high);
-                int sum = add_bytes(low, add_bytes(high, 0));
-                UNROLLED(bit, 3) sum += __shfl_xor_sync(EVERY_LANE, sum, 4 << bit);
-                if (c == lane / 4) own_sum = sum;
+                constexpr u32 FLIP = UNSIGNED_V ? 0x80808080 : 0;
+                const u32 low = round_to_bytes(y[0], y[1], y[2], y[3], gain), high = round_to_bytes(y[4], y[5], y[6], y[7], gain);
+                *(uint2*)(p.v_codes + to) = make_uint2(low ^ FLIP, high ^ FLIP);
+                sums[c] = add_bytes(low, add_bytes(high, sums[c]));
             }
         }
-        if (!HALF_PV) atomicAdd((int*)factors(p, head.index, V_SUM) + channel + lane / 4, own_sum);
+    }
+    if (!HALF_PV) UNROLLED(c, 8) {
+        UNROLLED(bit, 3) sums[c] += __shfl_xor_sync(EVERY_LANE, sums[c], 4 << bit);
+        if (lane < 4) atomicAdd(code_sums + 8 * lane + c, sums[c]);
+    }
+    __syncthreads();
+    if (threadIdx.x < 32) {
+        const i64 to = (i64)head.index * WIDTH + first_channel + lane;
+        p.v_scale[to] = peak / 127, p.v_mean[to] = own_mean - code_sums[lane] * (peak / 127 / fmaxf(range.count, 1));
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 ? 1 : 2) w8a8_attention_codes(const __grid_constant__ Params p) {
+// The blocks of v come first. They take longest, and need no factors, so they run beside the launch before.
+extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 || IN::BYTES > 2 ? 1 : 2) w8a8_attention_codes(const __grid_constant__ Params p) {
+    extern __shared__ __align__(16) u8 shared[];
     grid_dependency_release();
+    const u32 of_v = p.batch * p.kv_heads * (WIDTH / 32);
+    if (blockIdx.x < of_v) return transpose_and_round(p, Head::of_v(p, blockIdx.x / (WIDTH / 32)), blockIdx.x % (WIDTH / 32) * 32, shared);
     grid_dependency_wait();
-    // Backwards, to start on what the statistics read last, which is still in L2.
-    const int q_blocks = padded(p.queries) / BLOCK, k_blocks = padded(p.keys) / BLOCK, index = gridDim.x - 1 - blockIdx.x;
-    const int of_q = p.heads * q_blocks, of_item = of_q + 2 * p.kv_heads * k_blocks, own = index % of_item;
-    const int slot = own < of_q ? own / q_blocks : p.heads + (own - of_q) / k_blocks;
-    const int start = (own < of_q ? own % q_blocks : (own - of_q) % k_blocks) * BLOCK;
-    const Head head(p, index / of_item * (p.heads + 2 * p.kv_heads) + slot);
-    if (head.kind == Head::Q) rotate_and_round<false>(p, head, start);
-    else if (head.kind == Head::K) rotate_and_round<true>(p, head, start);
-    else transpose_and_round(p, head, start);
-}
-
-// ---- The mean of v, less that of its codes ----
-
-extern "C" __global__ void __launch_bounds__(WIDTH) w8a8_attention_means(const __grid_constant__ Params p) {
-    grid_dependency_release();
-    grid_dependency_wait();
-    const int sum = ((const int*)factors(p, blockIdx.x, V_SUM))[threadIdx.x];
-    p.v_mean[blockIdx.x * WIDTH + threadIdx.x] -= sum * factors(p, blockIdx.x, V_SHARE)[threadIdx.x];
+    // Each head of k with its group of q. The last come first, so that what attention starts on is still in L2.
+    const u32 group = p.heads / p.kv_heads, q_blocks = padded(p.queries) / BLOCK, of_q = group * q_blocks;
+    const u32 index = gridDim.x - 1 - blockIdx.x, of_both = of_q + padded(p.keys) / BLOCK, kv_index = index / of_both, own = index % of_both;
+    if (own < of_q) rotate_and_round<false>(p, Head::of_q(p, kv_index * group + own / q_blocks), kv_index, own % q_blocks * BLOCK);
+    else rotate_and_round<true>(p, Head::of_k(p, kv_index), kv_index, (own - of_q) * BLOCK);
 }

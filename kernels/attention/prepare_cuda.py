@@ -12,33 +12,39 @@ from ..runtime.memory import allocator
 from ..runtime.nvrtc import FLOAT_NAMES
 from ..runtime.params import Params
 from ..runtime.table import Launch
-from .layout import BLOCK, LOG2E, TINY, Quantized, padded, quantized_allocator, statistics_parts
+from .layout import BLOCK, LEAST_PEAK, LOG2E, SAMPLE, TINY, Quantized, padded, quantized_allocator
 from .passes import TwoPasses
 from .table import Attention
 
-THREADS = 256
+SAMPLERS, THREADS = 512, 256
 _SIZES = ("int", "batch heads kv_heads queries keys head_dim")
 PARAMS = Params(
     ("const IN::Bits*", "q k v"),
     ("i64", " ".join(f"{name}_{step}_stride" for name in "qkv" for step in ("item", "head", "token"))),
     ("u8*", "q_codes k_codes v_codes"),
-    ("float*", "q_scale k_scale v_scale v_mean bias statistics factors"),
+    ("float*", "q_scale k_scale v_scale v_mean bias factors"),
+    ("u32*", "flags"),
     ("float", "scale"),
-    ("int", "parts"),
+    ("int", "flag_count"),
     _SIZES,
 )
 # An attention kernel's fields, after those for the codes of q, k and v.
-FIELDS = (("const float*", "q_scale k_scale v_scale v_mean bias"), ("OUT::Bits*", "out"), _SIZES)
+FIELDS = (("const float*", "q_scale k_scale v_scale v_mean bias"), ("OUT::Bits*", "out"), ("u32*", "flags"), _SIZES)
 
 
-def source(problem: Attention) -> str:
+def source(problem: Attention, unsigned_v: bool = False) -> str:
     return nvrtc.source(
         PARAMS,
         *("attention/common.cuh", "attention/prepare_cuda.cu"),
         IN=FLOAT_NAMES[problem.dtype],
         WIDTH=problem.width,
         HALF_PV=problem.half_pv,
+        UNSIGNED_V=unsigned_v,
         TINY=TINY,
+        SAMPLE=SAMPLE,
+        LEAST_PEAK=LEAST_PEAK,
+        SAMPLERS=SAMPLERS,
+        THREADS=THREADS,
     )
 
 
@@ -55,46 +61,57 @@ def _addresses(x: Quantized) -> list[int]:
     return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
-def build_prepare(problem: Attention, device: torch.device) -> Callable[..., Quantized]:
-    """As `prepare_ref`."""
+def build_prepare(
+    problem: Attention, device: torch.device, flags: int = 0, unsigned_v: bool = False
+) -> Callable[..., tuple[Quantized, Tensor]]:
+    """As `prepare_ref`. With `unsigned_v`, the codes of v are 128 larger.
+
+    It also gives memory that starts with `flags` words of zeros, which saves a launch to clear them.
+    """
     batch, heads, kv_heads, queries, keys, _ = sizes = problem[:6]
-    text, width, parts = source(problem), problem.width, statistics_parts(queries, keys)
-    slots = batch * (heads + 2 * kv_heads)
+    text, width = source(problem, unsigned_v), problem.width
+    rounders = batch * (kv_heads * width // 32 + (heads * padded(queries) + kv_heads * padded(keys)) // BLOCK)
     starts = [
         driver.Function(text, f"w8a8_attention_{name}", device, threads, shared, overlap=True).bind(blocks, PARAMS)
         for name, threads, shared, blocks in (
-            ("statistics", THREADS, THREADS * 8 * 3 * 4, slots * parts),
-            ("factors", width, 0, batch * kv_heads),
-            ("codes", THREADS, 0, batch * (heads * padded(queries) + 2 * kv_heads * padded(keys)) // BLOCK),
-            *[("means", width, 0, batch * kv_heads)] * (not problem.half_pv),
+            ("factors", SAMPLERS, SAMPLERS // 32 * width * 16, batch * kv_heads),
+            ("codes", THREADS, THREADS * 16, rounders),
         )
     ]
-    new_quantized = quantized_allocator(sizes, problem.half_pv, device)
-    new_statistics = allocator((slots, parts, 3, width), torch.float32, device)
-    new_factors = allocator((batch, kv_heads, 6, width), torch.float32, device)
+    new_quantized, before = quantized_allocator(sizes, problem.half_pv, device), padded(flags)
+    new_scratch = allocator((before + batch * kv_heads * 3 * width,), torch.float32, device)
 
-    def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Quantized:
+    def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Quantized, Tensor]:
         q, k, v = _readable(q), _readable(k), _readable(v)
-        to, statistics, factors = new_quantized(mask), new_statistics(), new_factors()
+        to, scratch = new_quantized(mask), new_scratch()
         fields = (
             *(q.data_ptr(), k.data_ptr(), v.data_ptr(), *q.stride()[:3], *k.stride()[:3], *v.stride()[:3]),
-            *(*_addresses(to), statistics.data_ptr(), factors.data_ptr(), scale * LOG2E / width, parts, *sizes),
+            *(
+                *_addresses(to),
+                scratch.data_ptr() + 4 * before,
+                scratch.data_ptr(),
+                scale * LOG2E / width,
+                flags,
+                *sizes,
+            ),
         )
         for start in starts:
             start(*fields)
-        return to
+        return to, scratch
 
     return prepare
 
 
-def after_prepare(problem: Attention, device: torch.device, start: Callable[..., None]) -> Launch:
+def after_prepare(
+    problem: Attention, device: torch.device, start: Callable[..., None], flags: int = 0, unsigned_v: bool = False
+) -> Launch:
     """The operation's launch. `start` takes the addresses of the codes of q, k and v, then FIELDS."""
     batch, heads, _, queries, _, head_dim = sizes = problem[:6]
     new_out = allocator((batch, queries, heads, head_dim), problem.dtype, device)
 
-    def attend(quantized: Quantized) -> Tensor:
-        out = new_out()
-        start(*_addresses(quantized), out.data_ptr(), *sizes)
+    def attend(prepared: tuple[Quantized, Tensor]) -> Tensor:
+        (quantized, scratch), out = prepared, new_out()
+        start(*_addresses(quantized), out.data_ptr(), scratch.data_ptr(), *sizes)
         return out.transpose(1, 2)
 
-    return TwoPasses(build_prepare(problem, device), attend)
+    return TwoPasses(build_prepare(problem, device, flags, unsigned_v), attend)

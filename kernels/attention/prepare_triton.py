@@ -1,4 +1,4 @@
-"""The pre-pass in Triton, in the steps of `prepare_cuda.cu`: statistics, factors, codes and means."""
+"""The pre-pass in Triton: the statistics of v, the factors, the codes, and the mending of v's mean."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,14 @@ from torch import Tensor
 from ..runtime.memory import allocator
 from ..runtime.triton_launch import launcher
 from . import layout
-from .layout import LOG2E, Quantized, padded, quantized_allocator, statistics_parts
+from .layout import LOG2E, Quantized, padded, quantized_allocator
 from .table import Attention
 
 TILE, BLOCK, TINY = tl.constexpr(layout.TILE), tl.constexpr(layout.BLOCK), tl.constexpr(layout.TINY)
+SAMPLE, LEAST_PEAK = tl.constexpr(layout.SAMPLE), tl.constexpr(layout.LEAST_PEAK)
 MAGIC = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it rounds to even, and leaves the integer in the low byte
 INFINITY = tl.constexpr(float("inf"))
+PARTS = tl.constexpr(32)  # the most programs that share a head of v
 
 
 @triton.jit
@@ -58,25 +60,42 @@ def _read(
     return tl.load(x, kept[:, None] & (channels < HEAD_DIM), 0.0).to(tl.float32), kept[:, None]
 
 
+@triton.jit
+def _no_range(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Sums, least and greatest values, and counts."""
+    zeros = tl.zeros((ROWS, WIDTH), tl.float32)
+    return zeros, zeros + INFINITY, zeros - INFINITY, tl.zeros((ROWS, 1), tl.float32)
+
+
+@triton.jit
+def _add(
+    total: tl.tensor, least: tl.tensor, greatest: tl.tensor, count: tl.tensor, y: tl.tensor, kept: tl.tensor
+) -> tl.tensor:
+    least, greatest = tl.where(kept & (y < least), y, least), tl.where(kept & (y > greatest), y, greatest)
+    return total + y, least, greatest, count + kept.to(tl.float32)  # only the sum takes a NaN
+
+
+@triton.jit
+def _mean_and_peak(total: tl.tensor, least: tl.tensor, greatest: tl.tensor, count: tl.tensor) -> tl.tensor:
+    mean = tl.sum(total, 0) / tl.maximum(tl.sum(count), 1.0)
+    return mean, tl.maximum(tl.maximum(tl.max(greatest, 0) - mean, mean - tl.min(least, 0)), 0.0)
+
+
 @triton.jit(do_not_specialize=["heads", "tokens", "parts"])
 def _attention_statistics_kernel(
-    x: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
+    v: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
     item_stride: tl.tensor, head_stride: tl.tensor, token_stride: tl.tensor,
     heads: tl.tensor, tokens: tl.tensor, parts: tl.tensor,
     HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """[head, part, 4, WIDTH]: each channel's sum, least and greatest, and the number of tokens."""
+    """[head, part, 4, WIDTH]: a range for each part of the keys, so that no result depends on timing."""
     index = tl.program_id(0).to(tl.int64)
     item, head = index // parts // heads, index // parts % heads
-    x += item * item_stride + head * head_stride
-    total, count = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, 1), tl.float32)
-    least, greatest = total + INFINITY, total - INFINITY
+    v += item * item_stride + head * head_stride
+    total, least, greatest, count = _no_range(ROWS, WIDTH)
     for start in range(tl.program_id(0) % parts * ROWS, tokens, parts * ROWS):
-        y, kept = _read(x, bias, item, start + tl.arange(0, ROWS), tokens, token_stride, HEAD_DIM, WIDTH)
-        total += y
-        count += kept.to(tl.float32)
-        least = tl.where(kept & (y < least), y, least)  # a NaN is passed over
-        greatest = tl.where(kept & (y > greatest), y, greatest)
+        y, kept = _read(v, bias, item, start + tl.arange(0, ROWS), tokens, token_stride, HEAD_DIM, WIDTH)
+        total, least, greatest, count = _add(total, least, greatest, count, y, kept)
     statistics += index * 4 * WIDTH + tl.arange(0, WIDTH)
     tl.store(statistics, tl.sum(total, 0))
     tl.store(statistics + WIDTH, tl.min(least, 0))
@@ -84,46 +103,58 @@ def _attention_statistics_kernel(
     tl.store(statistics + 3 * WIDTH, tl.sum(count) + tl.zeros((WIDTH,), tl.float32))
 
 
-@triton.jit
-def _mean_and_peak(statistics: tl.tensor, parts: tl.tensor, CENTRED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    statistics += tl.program_id(0).to(tl.int64) * parts * 4 * WIDTH + tl.arange(0, WIDTH)
-    total, count = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
-    least, greatest = total + INFINITY, total - INFINITY
-    for _ in range(parts):
-        if CENTRED:
-            total += tl.load(statistics)
-        least = tl.minimum(least, tl.load(statistics + WIDTH))
-        greatest = tl.maximum(greatest, tl.load(statistics + 2 * WIDTH))
-        count += tl.load(statistics + 3 * WIDTH)
-        statistics += 4 * WIDTH
-    mean = total / tl.maximum(count, 1.0)
-    return mean, tl.maximum(tl.maximum(greatest - mean, mean - least), 0.0), tl.maximum(count, 1.0)
-
-
-@triton.jit(do_not_specialize=["group", "parts"])
+@triton.jit(do_not_specialize=["kv_heads", "group", "queries", "keys", "parts"])
 def _attention_factors_kernel(
-    of_q: tl.tensor, of_k: tl.tensor, of_v: tl.tensor, factors: tl.tensor, v_scale: tl.tensor, v_mean: tl.tensor,
-    scale: tl.tensor, group: tl.tensor, parts: tl.tensor, WIDTH: tl.constexpr,
+    q: tl.tensor, k: tl.tensor, bias: tl.tensor, statistics: tl.tensor,
+    factors: tl.tensor, v_scale: tl.tensor, v_mean: tl.tensor,
+    q_item_stride: tl.tensor, q_head_stride: tl.tensor, q_token_stride: tl.tensor,
+    k_item_stride: tl.tensor, k_head_stride: tl.tensor, k_token_stride: tl.tensor,
+    scale: tl.tensor, kv_heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor, parts: tl.tensor,
+    HEAD_DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """[kv head, 7, WIDTH]: what to subtract from and to multiply q, k and v by, and a code's share of v's mean."""
-    _, q_peak, _ = _mean_and_peak(of_q, group * parts, False, WIDTH)
-    k_mean, k_peak, _ = _mean_and_peak(of_k, parts, True, WIDTH)
-    mean, v_peak, kept = _mean_and_peak(of_v, parts, True, WIDTH)
-    channels = tl.arange(0, WIDTH)
+    index, channels = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
+    item, head = index // kv_heads, index % kv_heads
+    q += item * q_item_stride + head * group * q_head_stride
+    k += item * k_item_stride + head * k_head_stride
+    total, least, greatest, count = _no_range(ROWS, WIDTH)
+    q_peaks = tl.zeros((ROWS, WIDTH), tl.float32)
+    for start in range(0, SAMPLE, ROWS):
+        n = start + tl.arange(0, ROWS).to(tl.int64)
+        own, rows = q + (n % group * q_head_stride)[:, None], n * (queries - 1) // (SAMPLE - 1)
+        y, kept = _read(own, None, item, rows, queries, q_token_stride, HEAD_DIM, WIDTH)
+        q_peaks = tl.where(tl.abs(y) > q_peaks, tl.abs(y), q_peaks)
+        y, kept = _read(k, bias, item, n * (keys - 1) // (SAMPLE - 1), keys, k_token_stride, HEAD_DIM, WIDTH)
+        total, least, greatest, count = _add(total, least, greatest, count, y, kept)
+    k_mean, k_peak = _mean_and_peak(total, least, greatest, count)
+    q_peak = tl.max(q_peaks, 0)
+    q_least, k_least = tl.sum(q_peak) * (LEAST_PEAK / HEAD_DIM), tl.sum(k_peak) * (LEAST_PEAK / HEAD_DIM)
+    gain = tl.sqrt(tl.maximum(k_peak, k_least)) / tl.sqrt(tl.maximum(q_peak, q_least))
     odd = channels & (channels >> 1)
     for shift in tl.static_range(3):
         odd ^= odd >> (4 >> shift)
-    level = tl.sqrt(q_peak) * tl.sqrt(k_peak) * (1 - 2 * (odd & 1))  # with the rotation's sign
-    factors += tl.program_id(0) * 7 * WIDTH + channels
+    gain = tl.where(tl.minimum(q_least, k_least) > TINY, gain, 1.0) * (1 - 2 * (odd & 1))  # with the rotation's sign
+
+    part = tl.arange(0, PARTS)[:, None]
+    statistics += (index * parts + part) * 4 * WIDTH
+    counts = tl.load(statistics + 3 * WIDTH, part < parts, 0.0)
+    statistics += channels[None, :]
+    mean, v_peak = _mean_and_peak(
+        tl.load(statistics, part < parts, 0.0),
+        tl.load(statistics + WIDTH, part < parts, INFINITY),
+        tl.load(statistics + 2 * WIDTH, part < parts, -INFINITY),
+        counts,
+    )
+    factors += index * 7 * WIDTH + channels
     tl.store(factors, tl.zeros((WIDTH,), tl.float32))
-    tl.store(factors + WIDTH, level * _inverse(q_peak) * scale)
+    tl.store(factors + WIDTH, gain * scale)
     tl.store(factors + 2 * WIDTH, k_mean)
-    tl.store(factors + 3 * WIDTH, level * _inverse(k_peak))
+    tl.store(factors + 3 * WIDTH, 1.0 / gain)
     tl.store(factors + 4 * WIDTH, mean)
     tl.store(factors + 5 * WIDTH, 127.0 * _inverse(v_peak))
-    tl.store(factors + 6 * WIDTH, v_peak / 127.0 / kept)
-    tl.store(v_scale + tl.program_id(0) * WIDTH + channels, v_peak / 127.0)
-    tl.store(v_mean + tl.program_id(0) * WIDTH + channels, mean)
+    tl.store(factors + 6 * WIDTH, v_peak / 127.0 / tl.maximum(tl.sum(counts), 1.0))
+    tl.store(v_scale + index * WIDTH + channels, v_peak / 127.0)
+    tl.store(v_mean + index * WIDTH + channels, mean)
 
 
 @triton.jit
@@ -199,36 +230,25 @@ def _attention_means_kernel(
 def build_prepare(problem: Attention, device: torch.device) -> Callable[..., tuple[Quantized, Tensor | None]]:
     """As `prepare_ref`. For an INT8 v it also gives 128 times each tile's sums: [batch, kv heads, tiles, width]."""
     batch, heads, kv_heads, queries, keys, head_dim = sizes = problem[:6]
-    width, parts, group = problem.width, statistics_parts(queries, keys), heads // kv_heads
+    width, parts, group = problem.width, min(-(-keys // 256), PARTS.value), heads // kv_heads
     shape, rows = {"HEAD_DIM": head_dim, "WIDTH": width, "num_warps": 8}, (4096 // width, 4096 // width, layout.TILE)
     gather = launcher(_attention_statistics_kernel, ROWS=rows[0], **shape)
-    balance = launcher(_attention_factors_kernel, WIDTH=width, num_warps=2)
+    balance = launcher(_attention_factors_kernel, ROWS=rows[0], **shape)
     mend = launcher(_attention_means_kernel, WIDTH=width, num_warps=4)
     rounders = [launcher(_attention_codes_kernel, ROWS=rows[kind], KIND=kind, **shape) for kind in range(3)]
     new_quantized = quantized_allocator(sizes, problem.half_pv, device)
-    new_statistics = [
-        allocator((batch, n, parts, 4, width), torch.float32, device) for n in (heads, kv_heads, kv_heads)
-    ]
+    new_statistics = allocator((batch, kv_heads, parts, 4, width), torch.float32, device)
     new_factors = allocator((batch, kv_heads, 7, width), torch.float32, device)
     new_sums = allocator((batch, kv_heads, padded(keys) // layout.TILE, width), torch.int32, device)
 
     def prepare(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Quantized, Tensor | None]:
         q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
         to, factors, v_sums = new_quantized(mask), new_factors(), None if problem.half_pv else new_sums()
-        inputs, statistics = ((q, None), (k, to.bias), (v, to.bias)), [new() for new in new_statistics]
-        for (x, bias), own in zip(inputs, statistics, strict=True):
-            gather(device, (batch * x.shape[1] * parts,), x, bias, own, *x.stride()[:3], *x.shape[1:3], parts)
-        balance(
-            device,
-            (batch * kv_heads,),
-            *statistics,
-            factors,
-            to.v_scale,
-            to.v_mean,
-            scale * LOG2E / width,
-            group,
-            parts,
-        )
+        inputs, statistics = ((q, None), (k, to.bias), (v, to.bias)), new_statistics()
+        gather(device, (batch * kv_heads * parts,), v, to.bias, statistics, *v.stride()[:3], kv_heads, keys, parts)
+        tensors = q, k, to.bias, statistics, factors, to.v_scale, to.v_mean
+        numbers = *q.stride()[:3], *k.stride()[:3], scale * LOG2E / width, kv_heads, group, queries, keys, parts
+        balance(device, (batch * kv_heads,), *tensors, *numbers)
         outputs = (to.q, to.q_scale, group), (to.k, to.k_scale, 1), (to.v, v_sums, 1)
         for start, (x, bias), step, (codes, scales, sharing) in zip(rounders, inputs, rows, outputs, strict=True):
             grid = (batch * x.shape[1] * padded(x.shape[2]) // step,)

@@ -1,7 +1,8 @@
 """INT8 attention in plain torch, with the kernels' own rounding.
 
 1. The means of k and v over the keys are subtracted. Softmax ignores the first, and the second is added back.
-2. Each channel of q and k is balanced to equal peaks, and both are rotated by a signed Hadamard matrix.
+2. Each channel of q and k is balanced to equal peaks, and both are rotated by a signed Hadamard matrix. Any mean of k
+   and any balance leave the true result as it is, so they come from a sample of the tokens.
 3. q is rounded with a scale for each token, k with four for each tile, and v with one for each channel.
 4. The mean of v's rounding errors is taken out. Inputs of 16 bits lie on a grid of their own, so it is not zero, and
    it does not average away over many keys as the rest of the error does.
@@ -18,7 +19,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime.memory import row_chunks
-from .layout import BLOCK, LOG2E, TILE, TINY, Quantized, channel_order, key_order, quantized_allocator, width_of
+from .layout import (
+    BLOCK,
+    LEAST_PEAK,
+    LOG2E,
+    SAMPLE,
+    TILE,
+    TINY,
+    Quantized,
+    channel_order,
+    key_order,
+    quantized_allocator,
+    sampled_tokens,
+    width_of,
+)
 
 
 def rotation(width: int, device: torch.device) -> Tensor:
@@ -50,6 +64,17 @@ def _centred(x: Tensor, kept: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return x, mean, x.abs().amax(0)
 
 
+def _mean_and_gain(q: Tensor, k: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+    """From one head of k and its group of q: what is taken off k, and what k is divided and q multiplied by."""
+    heads, keys = torch.arange(SAMPLE, device=q.device) % len(q), sampled_tokens(len(k), q.device)
+    _, mean, k_peak = _centred(k[keys], kept[keys, None])
+    q_peak = _padded(q[heads, sampled_tokens(q.shape[1], q.device)]).abs().nan_to_num(0, math.inf).amax(0)
+    peaks = torch.stack([q_peak, k_peak])
+    least = peaks.sum(1, keepdim=True) * (LEAST_PEAK / k.shape[1])
+    of_q, of_k = peaks.maximum(least).sqrt()
+    return mean, torch.where(least.min() > TINY, of_k / of_q, 1)
+
+
 def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, half_pv: bool = False) -> Quantized:
     """The pre-pass, a head at a time."""
     to = quantized_allocator((*q.shape[:2], k.shape[1], q.shape[2], *k.shape[2:]), half_pv, q.device)(mask)
@@ -68,15 +93,13 @@ def prepare_ref(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: flo
             to.v_mean[at] -= x.sum(0, dtype=torch.int32) * (to.v_scale[at] / kept.sum().clamp(min=1))
         to.v[at] = x[:, channel_order(width, q.device)].view(-1, BLOCK, width).mT
 
-        x, _, k_peak = _centred(k[at], kept[:, None])
-        q_peak = torch.stack([_padded(q[item, head]).abs().nan_to_num(0, math.inf).amax(0) for head in heads]).amax(0)
-        level = q_peak.sqrt() * k_peak.sqrt()
-        x = (x * (level * _inverse(k_peak)) @ turn).view(-1, TILE // 8, 4, 2, width)
+        mean, gain = _mean_and_gain(q[item, heads.start : heads.stop], k[at], kept)
+        x = (torch.where(kept[:, None], _padded(k[at]) - mean, 0) * (1 / gain) @ turn).view(-1, TILE // 8, 4, 2, width)
         peak = x.abs().amax((1, 3, 4), keepdim=True)
         to.k[at], to.k_scale[at] = _codes(x, peak).view(keys, width), peak.view(-1, 4) / 127
 
         for head in heads:
-            x = _padded(q[item, head]) * (level * _inverse(q_peak) * (scale * LOG2E / width)) @ turn
+            x = _padded(q[item, head]) * (gain * (scale * LOG2E / width)) @ turn
             peak = x.abs().amax(1, keepdim=True)
             to.q[item, head], to.q_scale[item, head] = _codes(x, peak), peak[:, 0] / 127
     return to

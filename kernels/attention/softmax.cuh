@@ -37,12 +37,6 @@ DEVICE float row_max(float x) {
     return fmaxf(x, __shfl_xor_sync(EVERY_LANE, x, 2));
 }
 
-// What is added to the logits of `key` and the key after it.
-DEVICE float2 key_bias(const Params& p, u32 item, int key) {
-    if (MASKED) return *(const float2*)(p.bias + (item * padded(p.keys) + key));
-    return make_float2(key < p.keys ? 0 : -infinity(), key + 1 < p.keys ? 0 : -infinity());
-}
-
 // A block's share of the work: ROWS queries of one head. Neighbouring jobs read the same keys, and share them in L2.
 template <int ROWS> struct Job {
     u32 item, head, kv_index, top;
@@ -58,17 +52,19 @@ template <int ROWS> struct Job {
     }
 
     // Writes `query` and the one 8 below it. That v is in `channel_order` gives each thread whole octets.
-    template <class Sum> __device__ void write(const Params& p, int query, const float (&totals)[2], Sum sum) const {
+    template <class Sum>
+    __device__ void write(const Params& p, int query, const float (&totals)[2], const float* v_scale, const float* v_mean, Sum sum) const {
+        const int first = thread_again() % 4 * 8;
         float factors[2];
         UNROLLED(r, 2) {
             const float total = sum_lanes<4>(totals[r]);
             factors[r] = total == 0 ? 0 : __fdividef(1, total);
         }
         UNROLLED(group, WIDTH / 32) {
-            const int channel = 32 * group + threadIdx.x % 4 * 8;
+            const int channel = 32 * group + first;
             float scales[8], means[8], y[8];
-            Octet<f32>::at(p.v_scale + kv_index * WIDTH + channel).widen(scales);
-            Octet<f32>::at(p.v_mean + kv_index * WIDTH + channel).widen(means);
+            Octet<f32>::at(v_scale + channel).widen(scales);
+            Octet<f32>::at(v_mean + channel).widen(means);
             UNROLLED(r, 2) {
                 UNROLLED(c, 8) y[c] = fmaf(sum(16 * group + c / 2 * 4 + 2 * r + c % 2, r) * factors[r], scales[c], means[c]);
                 if (query + 8 * r < p.queries && channel < p.head_dim)

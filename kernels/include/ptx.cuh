@@ -151,6 +151,9 @@ template <int PENDING> DEVICE void await_copies() {
 // A barrier among `threads` threads of the block. Barrier 0 is __syncthreads().
 DEVICE void named_barrier(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// Counts towards it without waiting.
+DEVICE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
 DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // ---- Overlapping launches. Before Hopper a kernel starts only when the one before it has ended ----
@@ -229,6 +232,12 @@ DEVICE void tma_prefetch(const TensorMap& map) { asm volatile("prefetch.tensorma
 DEVICE void tma_load(u32 to, const TensorMap& map, u32 barrier, int x, int y) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
                  ::"r"(to), "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
+}
+
+// Copies a run of bytes. Both addresses and the count are multiples of 16.
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // Writes the box at the same offset in every block of `blocks`, a bit mask, and signals each one's own barrier.

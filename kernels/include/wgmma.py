@@ -35,5 +35,5 @@ def sparse_wgmma_wrapper(name: str, width: int) -> str:
 
 
 def uint8_wgmma_wrapper(name: str, width: int) -> str:
-    """`name(d, const u32* a, u64 b, bool add)`: an unsigned `a` in four registers, as for `mma_int8`, by INT8."""
-    return _wrapper(name, width, f"sync.aligned.m64n{width}k32.s32.u8.s8", "p", sparse=False, held=True)
+    """`name(d, const u32* a, u64 b, bool add)`: both unsigned, with `a` in four registers as for `mma_int8`."""
+    return _wrapper(name, width, f"sync.aligned.m64n{width}k32.s32.u8.u8", "p", sparse=False, held=True)

@@ -9,7 +9,7 @@ import math
 import pytest
 import torch
 
-from comfyui_w8a8.kernels.attention import layout, prepare_cuda
+from comfyui_w8a8.kernels.attention import attention_hopper, layout, prepare_cuda
 from comfyui_w8a8.kernels.attention.ref import attention_ref
 from comfyui_w8a8.kernels.attention.table import ATTENTION, Attention
 from comfyui_w8a8.kernels.runtime import memory
@@ -97,6 +97,14 @@ def test_offsets_channel_gains_and_outlier_channels(kernel):
     run(kernel, q, k, v)
 
 
+def test_channels_whose_values_the_sample_misses(kernel):
+    q, k, v = gaussian(3, keys=600)
+    seen = layout.sampled_tokens(600, DEVICE)
+    k[0, 0, seen, :8], k[0, 1, seen, :8] = 0, k[0, 1, seen, :8] / 1e4
+    k[0, 2, seen] = 0
+    run(kernel, q, k, v)
+
+
 def test_huge_logits_pick_one_value(kernel):
     _, k, v = gaussian(3)
     q = k[:, :, 3::8] * torch.tensor([1e3, 1e6, 1e12], device=DEVICE)[:, None, None]
@@ -136,18 +144,31 @@ def test_one_mask_serves_the_batch_and_no_key_gives_zeros(kernel):
     assert y[0].all() and not y[1].any()
 
 
-@pytest.mark.parametrize("keys", [1, 4, 77, 127, 129, 257])
-def test_short_keys_in_memory_that_is_full_of_nans(kernel, keys, monkeypatch):
+@pytest.fixture
+def spoiled_memory(monkeypatch):
     def spoiled(shape, dtype, device):
         return lambda: torch.full(shape, math.nan if dtype.is_floating_point else 127, dtype=dtype, device=device)
 
+    for module in (layout, prepare_cuda, attention_hopper):
+        monkeypatch.setattr(module, "allocator", spoiled)
+
+
+@pytest.mark.parametrize("keys", [1, 4, 77, 127, 129, 257])
+def test_short_keys_in_memory_that_is_full_of_nans(kernel, keys, spoiled_memory):
     def among_nans(x):
         around = torch.full((1, 1, x.shape[2] + 256, 80), math.nan, dtype=BF16, device=DEVICE)
         return around[:, :, 128:-128, 8:72].copy_(x)
 
-    for module in (layout, prepare_cuda):
-        monkeypatch.setattr(module, "allocator", spoiled)
     run(kernel, *map(among_nans, gaussian(1, keys % 100, keys)))
+
+
+@pytest.mark.parametrize("kernel", ["attention_hopper"], indirect=True)
+@pytest.mark.parametrize(("rounds", "keys"), [(1, 330), (2, 600)])
+def test_a_job_that_two_blocks_share_has_the_same_bits(kernel, rounds, keys, spoiled_memory):
+    one = [x.to(BF16) for x in gaussian(1, keys=keys, head_dim=128)]
+    jobs = kernels.devices.card(DEVICE).processors * (4 * rounds + 1) // 4 + 1
+    y = kernel(*(x.expand(jobs, -1, -1, -1) for x in one), None, 128**-0.5)
+    assert torch.equal(y, run(kernel, *one).expand_as(y))
 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [(40, BF16), (80, BF16), (160, F32), (256, F32)])
@@ -196,7 +217,7 @@ def test_half_pv_keeps_what_an_attention_sink_leaves(kernel):
 @pytest.mark.parametrize("kernel", ["attention_mma"], indirect=True)
 def test_sums_keep_their_precision_over_many_tiles(kernel):
     """This kernel's sums carry a large offset, which must come off every few tiles."""
-    q, k, v = gaussian(1, 1, 4096)
+    q, k, v = gaussian(1, 16, 4096)
     v[:, :, 0] = 200  # the other values get codes of 0, 1 and 2
     operands = q.to(BF16), k.to(BF16), v.to(BF16), None, 0.125
     assert error(kernel(*operands), attention_ref(*operands)) < 0.008

@@ -20,9 +20,9 @@ NARROW, WIDE = PLAIN._replace(head_dim=64, dtype=torch.float16), PLAIN._replace(
 FALLBACK = PLAIN._replace(masked=True, half_pv=True)
 
 
-def compiled(text, arch, spills=0):
+def compiled(text, arch):
     cubin, log = nvrtc.compile_with_log(text, nvrtc.target(CARDS[arch].sm))
-    assert max(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log))) <= spills, log
+    assert set(re.findall(r"(\d+) bytes (?:spill stores|stack frame)", log)) == {"0"}, log
     assert "Performance Loss" not in log  # ptxas says so when it has to serialize wgmma
     return cubin, log
 
@@ -31,15 +31,15 @@ def compiled(text, arch, spills=0):
 @pytest.mark.parametrize(
     ("arch", "problem", "which"),
     [
-        *(("sm_75", NARROW, 0), ("sm_80", PLAIN, 1), ("sm_86", WIDE, 0), ("sm_86", NARROW, 0), ("sm_90", PLAIN, 2)),
+        *(("sm_75", NARROW, 0), ("sm_80", PLAIN, 1), ("sm_86", WIDE, 0), ("sm_86", NARROW, 0), ("sm_90", PLAIN, 0)),
         *(("sm_89", PLAIN, 0), ("sm_89", PLAIN, 1), ("sm_120", PLAIN, 0), ("sm_121", FALLBACK, 0)),
+        *(("sm_75", PLAIN, 0), ("sm_89", PLAIN._replace(masked=True), 0)),
     ],
 )
 def test_mma(arch, problem, which):
     tile = attention_mma.configs(problem, CARDS[arch])[which]
-    # A tile that uses every register leaves up to four addresses in memory, and reads each once for 64 keys.
-    cubin, _ = compiled(attention_mma.source(tile, problem), arch, spills=16)
-    if arch == "sm_89":
+    cubin, _ = compiled(attention_mma.source(tile, problem), arch)
+    if (arch, problem) == ("sm_89", PLAIN):
         loop = machine_code.main_loop(cubin, "IMMA")
         scores = tile.warp_rows * TILE // 32
         assert loop["IMMA"] == 2 * scores and loop["F2IP"] == scores // 2 and not loop.keys() & {"I2F", "I2FP", "STL"}
@@ -54,11 +54,12 @@ def test_every_card_from_ampere_on_has_a_tile_for_every_problem():
 
 
 @needs_nvrtc
-@pytest.mark.parametrize(("groups", "problem"), [(2, PLAIN), (3, PLAIN), (3, NARROW._replace(masked=True))])
-def test_hopper(groups, problem):
+@pytest.mark.parametrize("problem", [PLAIN, PLAIN._replace(masked=True), NARROW])
+def test_hopper(problem):
+    (groups,) = attention_hopper.configs(problem, CARDS["sm_90"])
     _, log = compiled(attention_hopper.source(groups, problem), "sm_90")
     # Warpgroups trade registers, and would wait for ever if the block had not started with all of them.
-    assert f"Used {168 if groups == 2 else 128} registers" in log
+    assert "Used 128 registers" in log
 
 
 @needs_nvrtc

@@ -51,9 +51,13 @@ static u8* at(u32 address, u32 bytes, u32 rank = self->rank) {
     return blocks[rank].shared + (address - BASE);
 }
 
+static void arrive(Barrier& barrier, u32 count) {
+    if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.phase, ++progress;
+}
+
 static void meet(Barrier& barrier, u32 count) {
     const u32 phase = barrier.phase;
-    if (++barrier.arrived == count) barrier.arrived = 0, ++barrier.phase, ++progress;
+    arrive(barrier, count);
     while (barrier.phase == phase) yield();
 }
 
@@ -85,11 +89,12 @@ static void move_words(Registers<4> r, u32 address, bool load) {
 
 // ---- Matrices ----
 
-enum Type { s8, u8_, f16_, bf16_ };
+enum Type { s8, u8_, u8_u8, f16_, bf16_ };
 
 static void add_products(u32& sum, const void* a, const void* b, int bytes, int type) {
     if (type == s8) for (int i = 0; i < bytes; ++i) sum += ((const signed char*)a)[i] * ((const signed char*)b)[i];
     else if (type == u8_) for (int i = 0; i < bytes; ++i) sum += ((const u8*)a)[i] * ((const signed char*)b)[i];
+    else if (type == u8_u8) for (int i = 0; i < bytes; ++i) sum += ((const u8*)a)[i] * ((const u8*)b)[i];
     else for (int i = 0; i < bytes / 2; ++i) {
         const auto widen = type == f16_ ? from_f16 : from_bf16;
         sum = as_bits(as_float(sum) + widen(((const u16*)a)[i]) * widen(((const u16*)b)[i]));
@@ -195,6 +200,11 @@ static void tma(u32 to, const void* map, int x, int y, u32 barrier, u32 ranks = 
         if (ranks >> rank & 1) write_box(transfers[in_flight++] = {*(const Map*)map, rank, to, barrier, x, y}, true);
 }
 
+static void bulk_copy(u32 to, const void* from, u32 bytes, u32 barrier) {
+    require((to | (u64)from | bytes) % 16 == 0 && in_flight < 250, "a misaligned bulk copy, or too many");
+    write_box(transfers[in_flight++] = {{(const u8*)from, 1, bytes, 1, bytes, bytes, 1, 0}, self->rank, to, barrier, 0, 0}, true);
+}
+
 // ---- Running ----
 
 static void enter() {
@@ -298,6 +308,8 @@ static bool __any_sync(u32, u32 vote) {
     for (int lane = 0; lane < 32; ++lane) vote |= all[lane][0];
     return vote;
 }
+
+static bool __all_sync(u32 mask, u32 vote) { return !__any_sync(mask, !vote); }
 
 static bool __syncthreads_or(bool vote) {
     ptx::block().vote = 0, __syncthreads();

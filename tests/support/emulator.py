@@ -23,7 +23,7 @@ from support.kernels import CARDS, pretend
 _KEYWORDS = ["__device__=", "__global__=", "__grid_constant__=", "__forceinline__=inline", "__launch_bounds__(...)="]
 _KEYWORDS += ["__cluster_dims__(...)=", "__align__(n)=alignas(n)", "_Pragma(x)="]
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_TYPES = {"s8": "s8", "u8": "u8_", "f16": "f16_", "bf16": "bf16_"}
+_TYPES = {"s8": "s8", "u8": "u8_", "u8.u8": "u8_u8", "f16": "f16_", "bf16": "bf16_"}
 # A pattern for the opcode, and C++ in which $n is the nth operand, $* all of them, and @ the pattern's group.
 _INSTRUCTIONS = {
     r"setp\.ne": "$0 = $1 != $2",
@@ -37,19 +37,24 @@ _INSTRUCTIONS = {
     "from_@($3 >> n))) << n; }; $0 = half(0) | half(16)",
     r"cvt\.pack\.sat\.u8": "$0 = $3 << 16 | saturated($1) << 8 | saturated($2)",
     r"dp4a\.s32\.s32": "u32 sum = $3, a = $1, b = $2; add_products(sum, &a, &b, 4, s8); $0 = sum",
+    r"dp4a\.u32\.u32": "u32 sum = $3, a = $1, b = $2; add_products(sum, &a, &b, 4, u8_u8); $0 = sum",
     r"ex2\.approx\.ftz": "$0 = $1 < -126 ? 0 : __builtin_exp2f($1)",
     r"ld\.shared\.v4": "move_words($0, $1, true)",
     r"st\.shared\.v4": "move_words($1, $0, false)",
     r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared": "move_matrices($0, $1, true)",
     r"stmatrix\.sync\.aligned\.m8n8\.x4\.shared": "move_matrices($1, $0, false)",
     r"mma\.sync\S*col\.[sf]32\.([su]8|b?f16)": "mma(TYPE, $0, $1, $2)",
-    r"wgmma\.mma_async\.sync\S*32\.([su]8|b?f16)": "wgmma(TYPE, $0, $1, $2, $3)",
+    r"wgmma\.mma_async\.sync\S*32\.(u8\.u8|[su]8|b?f16)": "wgmma(TYPE, $0, $1, $2, $3)",
     r"wgmma\.commit_group": "++self->groups[1]",
     r"wgmma\.wait_group": "ptx::wgmma_wait($0)",
     r"cp\.async\.cg": "ptx::copy_async($0, $1, $3)",
     r"cp\.async\.commit_group": "++self->groups[0]",
     r"cp\.async\.wait_group": "ptx::await_copies($0)",
     r"cp\.async\.bulk\.tensor\.2d\.shared": "tma($*)",
+    r"cp\.async\.bulk\.shared": "bulk_copy($*)",
+    r"bar\.arrive": "arrive(block().named[$0], $1)",
+    r"ld\.acquire\.gpu": 'require($0 = *$1, "a block waits for a later one")',
+    r"st\.release\.gpu": "*$0 = $1",
     r"bar\.sync": "meet(block().named[$0], $1)",
     r"barrier\.cluster\.wait": "meet(cluster_barrier, threads * cluster)",
     r"elect\.sync": "exchange(), $0 = !lane()",
@@ -79,7 +84,8 @@ def _instruction(text):
     guard, opcode, rest = re.fullmatch(r"(?:@(\w+) )?(\S+) ?(.*)", text).groups()
     if opcode == ".reg":
         return f"u32 {rest.partition(' ')[2]};"
-    rest = re.sub(r"\[(%\d+), \{(.*?)\}\]", r"\1, \2", rest.replace("%%cluster_ctarank", "self->rank"))
+    rest = rest.replace("%%cluster_ctarank", "self->rank").replace("%%tid.x", "self->index")
+    rest = re.sub(r"\[(%\d+), \{(.*?)\}\]", r"\1, \2", rest)
     rest = re.sub(r"[][]|_\|", "", rest).replace("%", "o")
     operands = [re.sub(r"(\w+)", r"&\1", part) if "{" in part else part for part in _split(rest, ",")[0]]
     for pattern, code in _INSTRUCTIONS.items():
