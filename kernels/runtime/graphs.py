@@ -29,12 +29,15 @@ class CaptureError(Exception):
 
 @cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for each stream. Made in a capture, it would last only as long as the graph."""
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-    with torch.cuda.stream(stream):
-        x = torch.zeros(64, 64, dtype=torch.float16, device=device)
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _make_workspace(stream: torch.cuda.Stream) -> None:
+    """cuBLAS keeps one for each stream. Made in a capture, it would exist only once that graph had been launched."""
+    with unrecorded(), torch.cuda.stream(stream):
+        x = torch.zeros(64, 64, dtype=torch.float16, device=stream.device)
         torch.nn.functional.linear(x @ x, x, x[0])
-    return stream
+    stream.synchronize()
 
 
 def attempt(work: Callable[[], None]) -> BaseException | None:
@@ -72,11 +75,16 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 class Graphs:
-    """The graphs of one device that run one after another, and so share their memory."""
+    """The graphs of one device that run one after another, and so share their memory.
+
+    They all last until `release`, and a device may have only one such set at a time: when torch destroys a graph, it
+    frees the stream's cuBLAS workspace, which the others still write to.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._first: Any = None  # torch forgets a pool with the last graph that uses it
+        self._graphs: list[Any] = []
+        self._pool: Any = None
         self._calls: deque[tuple[Any, Any]] = deque(maxlen=2)
 
     def capture(self, work: Callable[[Callable[[], None]], None]) -> list[Callable[[], None]]:
@@ -84,18 +92,20 @@ class Graphs:
 
         A part may leave memory to a later one, so all must be launched, in order.
         """
-        stream, graphs, host_copies = _capture_stream(self.device), [], []
+        stream, graphs, first, host_copies = _capture_stream(self.device), self._graphs, len(self._graphs), []
+        if not graphs:
+            _make_workspace(stream)
 
         def begin() -> None:
             graphs.append(torch.cuda.CUDAGraph())
-            graphs[-1].capture_begin(self._first and self._first.pool(), capture_error_mode="relaxed")
+            graphs[-1].capture_begin(self._pool, capture_error_mode="relaxed")
 
         def end() -> None:
             try:
                 host_copies.append(driver.captured_host_copy(stream.cuda_stream))
             finally:
                 graphs[-1].capture_end()
-            self._first = self._first or graphs[-1]
+            self._pool = self._pool or graphs[-1].pool()
 
         def cut() -> None:
             end()
@@ -108,14 +118,16 @@ class Graphs:
             end()
         if error is not None or any(host_copies):
             raise error or CaptureError(WAITS)
-        return [graph.replay for graph in graphs]
+        return [graph.replay for graph in graphs[first:]]
 
     def release(self) -> None:
-        """Give the memory back, once the graphs have been dropped."""
-        if self._first is None:
+        """Give the memory back. No graph may be launched after this."""
+        graphs, self._graphs, self._pool = self._graphs, [], None
+        if not graphs:
             return
-        self._first = None
         self.wait()
+        for graph in graphs:  # now: the traceback of a cancelled run could keep one alive into the next
+            graph.reset()
         if torch.cuda.get_allocator_backend() == "native":
             torch.cuda.empty_cache()
         else:

@@ -30,6 +30,8 @@ GROUP_STATE = frozenset({"_v", "_v_weight"})
 """The attributes of a `CombinedLinear` that refer to its joined weight in VRAM. They are None while it has none."""
 GROUP_LINK = "_combined_linear"
 """The attribute by which a layer points to its `CombinedLinear`."""
+SCRIBBLES = frozenset({"affline_scale_log_info", "affline_emb", "crossattn_emb"})
+"""The attributes that Cosmos and Anima set at every call, and that nothing reads."""
 
 _PAGING_MARKS = ("_v", "_v_signature", "_pin_state")
 _PAGED_ALIGNMENT = 512
@@ -132,6 +134,17 @@ def noting_transfers(note: Callable[[torch.device], object]) -> Iterator[None]:
         yield
     finally:
         streams.get_offload_stream = original
+
+
+def is_prefetched(layer: torch.nn.Module) -> bool:
+    """Whether ComfyUI has fetched the layer's weight before its block began, perhaps into a buffer that it reuses."""
+    return "_prefetch" in layer.__dict__
+
+
+def end_prefetch(layer: torch.nn.Module) -> None:
+    """What ComfyUI would have done after the layer's block."""
+    if is_prefetched(layer) and layer.__dict__.pop("_prefetch")["signature"] is not None:
+        _pages.vbar_unpin(layer._v)
 
 
 def has_own_graph(module: torch.nn.Module) -> bool:

@@ -139,18 +139,19 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
             return super().load(*args, **kwargs)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
+        replay.release(self.model)
         self._float_weights_change()
         residency.drop_prefetched()
-        replay.release(self.model)
         with self._hiding_patches():
             return super().partially_unload(*args, **kwargs)
 
     def unpatch_model(self, device_to: torch.device | None = None, unpatch_weights: bool = True) -> None:
+        if unpatch_weights:
+            replay.release(self.model)
         super().unpatch_model(device_to, unpatch_weights)
         if unpatch_weights:
             self._float_weights_change()
             residency.drop_prefetched()
-            replay.release(self.model)
             self.applied.clear(self)
             self.applied.host_state = None
             usage.report_float_use(self.model)

@@ -6,6 +6,7 @@ Graphs last for one pass of a sampler, since ComfyUI moves a model's small weigh
 from __future__ import annotations
 
 import threading
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -33,6 +34,8 @@ def _obstacle(patcher: Any, options: dict[str, Any]) -> str | None:
         return "W8A8_DISABLE names replay"
     if getattr(flags, "disable_cuda_graphs", False):
         return "ComfyUI was started with --disable-cuda-graphs"
+    if _runs:
+        return "another sampler was running"
     if "multigpu_clones" in options:
         return "it runs on several GPUs"
     return None if compat.can_follow_weights(patcher.is_dynamic()) else "this ComfyUI moves weights in an unknown way"
@@ -42,12 +45,12 @@ def _sample(executor: Any, guider: Any, sigmas: Any, extra: Any, callback: Any, 
     from .run import Run  # which imports the fusion, as only a conversion should
 
     patcher, _thread.lines = guider.model_patcher, []
-    graphs = None if patcher.model in _runs else graphs_for(patcher.load_device)
-    if graphs is None:
+    if (graphs := graphs_for(patcher.load_device)) is None:
         return executor(guider, sigmas, extra, callback, *args, **kwargs)
     if reason := _obstacle(patcher, extra["model_options"]):
         _thread.lines = [f"The model was not replayed, because {reason}."]
-        return executor(guider, sigmas, extra, callback, *args, **kwargs)
+        with _runs[patcher.model].paused() if patcher.model in _runs else nullcontext():
+            return executor(guider, sigmas, extra, callback, *args, **kwargs)
     run = _runs[patcher.model] = Run(patcher.model, graphs, len(sigmas) - 1)
 
     def counting(*progress: Any, **named: Any) -> Any:
@@ -59,12 +62,12 @@ def _sample(executor: Any, guider: Any, sigmas: Any, extra: Any, callback: Any, 
         return executor(guider, sigmas, extra, counting, *args, **kwargs)
     finally:
         del _runs[patcher.model]
-        _thread.lines = run.lines()
         run.release()
+        _thread.lines = run.lines()
 
 
 def _apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
-    run = _runs.get(executor.class_obj)
+    run = None if torch.compiler.is_compiling() else _runs.get(executor.class_obj)
     return executor(*args, **kwargs) if run is None else run.apply_model(executor, *args, **kwargs)
 
 
@@ -84,5 +87,6 @@ def held_bytes(model: torch.nn.Module) -> int:
 
 
 def release(model: torch.nn.Module) -> None:
+    """Call it while the weights are still in their places."""
     if model in _runs:
         _runs[model].release()

@@ -6,9 +6,11 @@ with those forms, and calls no patch. Graphs read and write only buffers of thei
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,9 +18,10 @@ from torch import Tensor
 
 from ....kernels.runtime.device import is_capturing, is_out_of_memory
 from ....kernels.runtime.graphs import NOT_WARM, CaptureError, Graphs
+from ....kernels.runtime.log import warn_once
 from .. import compat
 from ..fused.origin import origin
-from .spans import Layout, clones, copy, empty, spans_of
+from .spans import Layout, bits, clones, copy, empty, spans_of
 from .state import State
 from .values import Form, Guests, Values
 
@@ -41,6 +44,22 @@ class Answer(NamedTuple):
     exchange: Exchange
     given: list[Tensor]
     made: list[Tensor]
+
+
+class Checksums:
+    """Of what the patches of one call are given. Their answers would hide a difference in that from the result."""
+
+    def __init__(self) -> None:
+        self.sums: list[Tensor] = []
+        self.seconds = 0.0
+
+    def add(self, layout: Layout, spans: list[Tensor]) -> None:
+        start = time.perf_counter()
+        self.sums += (x.sum(dtype=x.dtype) for x in map(bits, layout.tensors(spans)))
+        self.seconds += time.perf_counter() - start
+
+    def equal(self, other: Checksums) -> bool:
+        return len(self.sums) == len(other.sums) and all(map(torch.equal, self.sums, other.sums))
 
 
 class Diverged(Exception):
@@ -138,13 +157,19 @@ def _answered(
     return inner.apply(answer.exchange.effect, answer.exchange.made.tensors(spans + clones(answer.made)))
 
 
-def restart(call: Call, answers: list[Answer]) -> tuple[Form, list[Tensor]]:
+def restart(call: Call, answers: list[Answer], checksums: Checksums | None = None) -> tuple[Form, list[Tensor]]:
     """An ordinary call, whose first patches have answered already."""
-    waiting = iter(answers)
+    waiting = answers[::-1]
 
     def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (answer := next(waiting, None)) is not None:
-            return _answered(call, answer, slot, args, kwargs, lambda _: None)
+        if waiting:
+            answer = waiting.pop()
+            stop = partial(checksums.add, answer.exchange.given) if checksums else lambda _: None
+            try:
+                return _answered(call, answer, slot, args, kwargs, stop)
+            except CaptureError:  # the model has changed since it answered
+                waiting.clear()
+                warn_once(f"{origin(call.guests.patches[answer.slot])} was called twice for one step.")
         inner = call.side([], detoured=True)
         return inner.apply(*call.ask(slot, inner.read((args, kwargs)), inner.tensors)[:2])
 
@@ -187,6 +212,7 @@ class Program:
         self.whole = buffered(-1, outline.whole)
         self.stops = [buffered(*stop) for stop in outline.stops]
         self._launches = graphs.capture(lambda cut: self._capture(call, cut))
+        self._unlaunched: list[Callable[[], None]] = []  # of the call that is under way
 
     def _capture(self, call: Call, cut: Callable[[], None]) -> None:
         waiting = iter(self.stops)
@@ -218,26 +244,44 @@ class Program:
         for launch in self._launches:
             launch()
 
-    def compute(self, call: Call) -> None:
+    def compute(self, call: Call, checksums: Checksums | None) -> None:
         """Leaves the result in the buffers, and the caller's values as they were."""
         copy(self.whole.given, call.spans)
-        launches = iter(self._launches)
         answers: list[Answer] = []
+        self._unlaunched = self._launches.copy()
         try:
-            for launch, stop in zip(launches, [*self.stops, None], strict=False):
-                with _diverging_if_full(answers):
-                    launch()
-                if stop is not None:
-                    answers.append(self._ask(call, stop))
-                    if answers[-1] is not stop:
-                        name = origin(call.guests.patches[stop.slot])
-                        raise Diverged(f"the answers of {name} keep changing in form", answers)
-                    if not self.state.is_current:
-                        raise Diverged("its weights keep moving", answers)
+            for stop in self.stops:
+                self._launch_next(answers)
+                if checksums:
+                    checksums.add(stop.exchange.given, stop.given)
+                answers.append(self._ask(call, stop))
+                if answers[-1] is not stop:
+                    name = origin(call.guests.patches[stop.slot])
+                    raise Diverged(f"the answers of {name} keep changing in form", answers)
+                if not (self._unlaunched and self.state.is_current):
+                    raise Diverged("its weights keep moving", answers)
+            self._launch_next(answers)
         finally:
-            for launch in launches if answers else ():  # they free what the earlier ones have allocated
-                with suppress(RuntimeError):
-                    launch()
+            self.abandon()
+
+    def _launch_next(self, answers: list[Answer]) -> None:
+        try:
+            self._unlaunched.pop(0)()
+        except RuntimeError as error:
+            self._unlaunched.clear()
+            if not is_out_of_memory(error):
+                raise
+            raise Diverged("there is too little free memory", answers) from None
+
+    def abandon(self) -> None:
+        """End the call that is under way. Its other graphs free what the first ones have allocated.
+
+        They cannot run once a weight has moved, since its old address may be mapped no more.
+        """
+        launches, self._unlaunched = self._unlaunched, []
+        with suppress(RuntimeError):
+            for launch in launches if self.state.is_current else ():
+                launch()
 
     @staticmethod
     def _ask(call: Call, stop: Answer) -> Answer:
@@ -259,14 +303,6 @@ class Program:
         """Whether `compute` has left the same bits as an ordinary call gave."""
         whole = self.whole
         ours = call.layout.tensors(whole.given) + whole.exchange.made.tensors(whole.given + whole.made)
-        return effect == whole.exchange.effect and all(map(torch.equal, ours, call.tensors + made))
-
-
-@contextmanager
-def _diverging_if_full(answers: list[Answer]) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise Diverged("there is too little free memory", answers) from None
+        return effect == whole.exchange.effect and all(
+            map(torch.equal, map(bits, ours), map(bits, call.tensors + made))
+        )

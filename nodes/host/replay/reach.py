@@ -5,6 +5,7 @@ A graph runs none of that Python again, so it must do nothing but compute.
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -21,24 +22,31 @@ from ..fused.origin import origin
 _LIBRARIES = frozenset(
     ("torch", "torchvision", "einops", "numpy", "comfy_kitchen", "comfy_aimdo", "xformers", *sys.stdlib_module_names)
 )
+COMPILED = "parts of it are compiled"
 _UNREPEATABLE = frozenset(("random", "time"))
 
 
-def names_in(code: CodeType) -> set[str]:
-    """Its names, and its strings, which may be keys or go to `getattr`."""
-    names, constants = set(code.co_names), list(code.co_consts)
+def _words_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """The attributes and globals that it may use, and the keys that it may look up. A string may be either."""
+    names: set[str] = set()
+    keys: set[str] = set()
+    constants: list[Any] = [code]
     for value in constants:
         if isinstance(value, CodeType):
-            names |= names_in(value)
+            names.update(value.co_names)
+            constants.extend(value.co_consts)
+            if value.co_flags & inspect.CO_VARKEYWORDS:  # it may be called with `**transformer_options`
+                keys.update(value.co_varnames[: value.co_argcount + value.co_kwonlyargcount])
         elif isinstance(value, tuple | frozenset):
             constants.extend(value)
         elif isinstance(value, str):
             names.add(value)
-    return names
+            keys.add(value)
+    return names, keys
 
 
 def functions_in(value: Any) -> Iterator[FunctionType]:
-    """The Python that runs when a value is called or read."""
+    """The Python that runs when a value is called or read, also behind a decorator such as `torch.no_grad()`."""
     if isinstance(value, FunctionType):
         yield value
     elif isinstance(value, partial):
@@ -50,11 +58,15 @@ def functions_in(value: Any) -> Iterator[FunctionType]:
     elif callable(value) and not isinstance(value, type | nn.Module):
         if isinstance(method := type(value).__call__, FunctionType):
             yield method
-        elif (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
-            yield from functions_in(wrapped)
+    if callable(value) and not isinstance(value, type | nn.Module):
+        yield from functions_in(getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
-def frozen(value: Any) -> Any:
+def _is_compiled(function: FunctionType) -> bool:
+    return "get_compiler_config" in vars(function)
+
+
+def _frozen(value: Any) -> Any:
     """What equals `value` only until a list, set or dict is changed in place."""
     return value.copy() if type(value) in (list, dict, set) else value
 
@@ -64,7 +76,8 @@ class Reach:
 
     def __init__(self, classes: Iterable[type], functions: Iterable[tuple[str, FunctionType]]) -> None:
         self.fault: str | None = None
-        self.names: set[str] = set()
+        self.keys: set[str] = set()  # of `transformer_options`, at most
+        self._names = {"forward", "__call__", "__getattr__", "_call_impl"}
         self._relied: dict[int, tuple[Any, dict[str, Any]]] = {}
         self._sizes: list[tuple[Any, int]] = []
         self._classes: dict[type, Any] = {}
@@ -74,15 +87,14 @@ class Reach:
         for cls in classes:
             self._add_class(cls)
         followed: set[tuple[type, str]] = set()
-        self.names.update(("forward", "__call__", "__getattr__", "_call_impl"))
         while True:
             for cls, namespace in list(self._classes.items()):
-                for name in self.names & namespace.keys():
+                for name in self._names & namespace.keys():
                     if (cls, name) not in followed:
                         followed.add((cls, name))
                         self._rely(cls, namespace, name)
             for name, function in attributes:
-                if name in self.names:
+                if name in self._names:
                     self._note(function, name, must_be_model_code=True)
             if not self._queue:
                 break
@@ -97,9 +109,11 @@ class Reach:
 
     def _rely(self, owner: Any, namespace: Any, name: str) -> None:
         value = namespace[name]
-        self._relied.setdefault(id(owner), (namespace, {}))[1][name] = frozen(value)
+        self._relied.setdefault(id(owner), (namespace, {}))[1][name] = _frozen(value)
         if isinstance(value, type) and value.__module__.startswith("comfy.ldm."):
             self._add_class(value)
+        elif isinstance(value, str):
+            self.keys.add(value)
         for function in functions_in(value):
             self._note(function, name)
 
@@ -109,18 +123,25 @@ class Reach:
         self._seen.add(id(function))
         home = function.__globals__.get("__name__", "")
         package = home.partition(".")[0]
+        if _is_compiled(function):
+            self.fault = COMPILED
         if package in _LIBRARIES or is_ours(home):
             return
         if is_trusted(home):
             self._queue.append(function)
         elif package == "comfy" and not must_be_model_code:  # its memory management, whose state changes no result
-            self.names |= names_in(function.__code__)
+            self._add_words(function)
         else:
             self.fault = f"{origin(function)} has replaced {name}"
 
+    def _add_words(self, function: FunctionType) -> set[str]:
+        names, keys = _words_in(function.__code__)
+        self._names |= names
+        self.keys |= keys
+        return names
+
     def _read(self, function: FunctionType) -> None:
-        names = names_in(function.__code__)
-        self.names |= names
+        names = self._add_words(function)
         self._follow(function.__globals__, names, set())
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it is empty
@@ -153,13 +174,15 @@ class Reach:
 
 
 _known: dict[frozenset[Any], Reach] = {}
-_MOST_KNOWN = 64
 
 
 def reach_of(classes: frozenset[type], functions: frozenset[tuple[str, FunctionType]]) -> Reach:
     key = classes | functions
     if key not in _known or not _known[key].holds():
-        if len(_known) >= _MOST_KNOWN:
-            _known.clear()
         _known[key] = Reach(classes, functions)
     return _known[key]
+
+
+def forget() -> None:
+    """The functions that have been seen may be closures over a model."""
+    _known.clear()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _ALIGNMENT = 256  # the most that a library's choice of kernel depends on
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Layout(NamedTuple):
@@ -63,6 +64,12 @@ def empty(sizes: Sequence[int], device: torch.device) -> list[Tensor]:
 def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A view as integers, in which a NaN equals itself."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
 
 
 def clones(spans: Sequence[Tensor]) -> list[Tensor]:

@@ -22,7 +22,7 @@ from .. import compat
 from ..attention_state import Pass, Rehearsal, current_pass
 from ..fused.origin import origin
 from .means import Means
-from .program import Call, Diverged, Outline, Program, observe, restart
+from .program import Call, Checksums, Diverged, Outline, Program, observe, restart
 from .spans import clones, copy
 from .state import OFFLOADED, State
 
@@ -54,7 +54,7 @@ class Experience:
 class _Known:
     """Of a module."""
 
-    names: set[str]  # all that its code names
+    keys: set[str]  # all that its code may look up in `transformer_options`
     kinds: dict[int, Experience] = field(default_factory=dict)
 
 
@@ -86,8 +86,10 @@ _known: WeakKeyDictionary[nn.Module, _Known] = WeakKeyDictionary()
 def _settings() -> Hashable:
     """Those of torch that a node may switch between steps, and that choose kernels."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    products = getattr(cuda.matmul, "allow_fp16_accumulation", None), torch.get_float32_matmul_precision()
-    return *products, cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cudnn.enabled, cudnn.benchmark  # type: ignore[no-untyped-call]
+    # The older way to ask raises an error once any node has used the newer way to set it.
+    precision = getattr(cuda.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    return precision, getattr(cuda.matmul, "allow_fp16_accumulation", None), attention, cudnn.enabled, cudnn.benchmark
 
 
 class Unit:
@@ -100,7 +102,7 @@ class Unit:
         self.visitors: set[str] = set()
         self._state: State | None = None
         self._cases: dict[Hashable, _Case] = {}
-        self._known = _known.get(module) or _known.setdefault(module, _Known(self._present_state().reach.names))
+        self._known = _known.get(module) or _known.setdefault(module, _Known(self._present_state().reach.keys))
 
     def _present_state(self) -> State:
         if self._state is None or not self._state.holds():
@@ -109,13 +111,16 @@ class Unit:
 
     def release(self) -> None:
         for case in self._cases.values():
+            if case.program is not None:
+                case.program.abandon()  # a patch may be unloading the model
             case.program = None
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any, otherwise: Callable[[str], Any]) -> Any:
         """`otherwise` makes a call that is not going to be replayed, and is told why."""
-        call, attention = Call(function, args, kwargs, self._known.names, self.means.device), current_pass(None)
-        if call.values.unreadable is not None:
-            return self._refuse(f"it is given a {type(call.values.unreadable).__name__}", otherwise)
+        call, attention = Call(function, args, kwargs, self._known.keys, self.means.device), current_pass(None)
+        if (thing := call.values.unreadable) is not None:
+            name = origin(thing) if callable(thing) else f"a {type(thing).__name__}"
+            return self._refuse(f"it is given {name}, which replay cannot follow", otherwise)
         if (case := self._case(call, attention)) is None:
             return self._refuse("its arguments keep changing", otherwise)
         if case.program is not None and (result := self._replay(case, case.program, call)):
@@ -128,10 +133,13 @@ class Unit:
         known = experience.gain is not None and experience.residency == (case.ranges, case.pages)
         if known and experience.outline and attention is None and not case.captures:
             self._capture(case, call, experience.outline, state)
-            if case.program is not None and (result := self._replay(case, case.program, call)):
+            if case.program is None:  # it may have met work for a first call, which says nothing of the later ones
+                case.refusal = experience.fault = None
+                case.strikes.clear()
+            elif result := self._replay(case, case.program, call):
                 return result[0]
-        if case.refusal or not self._pays(experience, self.means.steps_left):
-            case.refusal = case.refusal or TOO_SHORT
+        if not self._pays(experience, self.means.steps_left):
+            case.refusal = TOO_SHORT
             return self._refuse(case.refusal, otherwise)
         return self._observe(case, call, state, attention)
 
@@ -161,8 +169,8 @@ class Unit:
             case.refusal = NO_ROOM
         elif (state := self._present_state()).fault:
             case.refusal = state.fault
-        elif not state.reach.names <= self._known.names:  # the call was read with too few of them
-            self._known.names = self._known.names | state.reach.names
+        elif not state.reach.keys <= self._known.keys:  # the call was read with too few of them
+            self._known.keys = self._known.keys | state.reach.keys
         else:
             case.ranges = compat.filled_ranges(state.modules)
             with compat.holding_ranges(case.ranges) as case.pages:
@@ -229,13 +237,14 @@ class Unit:
                 self._drop(case, _CHANGING)
                 return None
             checking = time.perf_counter() - start
+            checksums = Checksums() if case.experience.gain is None else None
             try:
-                program.compute(call)
+                program.compute(call, checksums)
             except Diverged as diverged:
                 self._drop(case, str(diverged))
                 return (call.values.apply(*restart(call, diverged.answers)),)
-            if case.experience.gain is None:
-                return (self._test(case, program, call, checking),)
+            if checksums:
+                return (self._test(case, program, call, checksums, checking),)
         case.uses, self.replays = case.uses + 1, self.replays + 1
         if case.rehearsal:
             case.rehearsal.count()
@@ -247,16 +256,16 @@ class Unit:
             case.strike(reason)
         self.reason = case.refusal or self.reason
 
-    def _test(self, case: _Case, program: Program, call: Call, checking: float) -> Any:
+    def _test(self, case: _Case, program: Program, call: Call, replayed: Checksums, checking: float) -> Any:
         """The first replay of its kind is made again in the ordinary way, to compare their bits and their times."""
         graphs = self.means.graphs
-        untouched = clones(call.spans)
+        untouched, expected = clones(call.spans), Checksums()
         graphs.wait()
         start = time.perf_counter()
-        effect, made = restart(call, program.stops)
+        effect, made = restart(call, program.stops, expected)
         graphs.wait()
-        ordinary = time.perf_counter() - start
-        if not program.agrees(call, effect, made):
+        ordinary = time.perf_counter() - start - expected.seconds
+        if not (program.agrees(call, effect, made) and replayed.equal(expected)):
             case.program, case.refusal = None, "its replay gave other bits than an ordinary call"
             case.experience.fault = self.reason = case.refusal
             warn_once(f"{type(self.module).__name__} is not replayed: {case.refusal}.")

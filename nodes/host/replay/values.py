@@ -45,7 +45,7 @@ class Detour(partial[Any]):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         visit, self.guests.visit = self.guests.visit, None
         if visit is None:
-            return self.func(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
         try:
             return visit(self.slot, args, kwargs)
         finally:
@@ -128,7 +128,7 @@ class Values:
         if isinstance(value, type | Enum) or getattr(cls, "w8a8_replayable", False):
             return "same", Same(value)
         if callable(value):
-            if among_patches:
+            if among_patches and not hasattr(value, "container_function"):  # which ComfyUI would call in its place
                 return "patch", self.guests.add(value)
             if not self._admitting and cls is FunctionType and not value.__closure__:  # such as ComfyUI's attention
                 return "same", Same(value)
