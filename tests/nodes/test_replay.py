@@ -8,6 +8,8 @@ import sys
 import weakref
 
 import comfy.cli_args
+import comfy.conds
+import comfy.ldm.flux.model
 import comfy.model_management
 import pytest
 import torch
@@ -17,7 +19,8 @@ from step_workflows import ip_adapter_patches
 from comfyui_w8a8.kernels.runtime import device, graphs
 from comfyui_w8a8.nodes.host import replay
 from comfyui_w8a8.nodes.host.attention_state import last_run
-from comfyui_w8a8.nodes.host.replay import program, unit
+from comfyui_w8a8.nodes.host.replay import program, reach, unit
+from comfyui_w8a8.nodes.host.replay.run import Run
 from comfyui_w8a8.ops.attention import guard
 from support import models, patching, replay_modes, replaying
 from support.simulated_graphs import always_replay
@@ -121,7 +124,51 @@ def test_a_network_that_keeps_something_is_not_replayed_whole(monkeypatch):
     assert "whole, because it keeps something between calls. 3 of 3 blocks were replayed." in text
 
 
-@pytest.mark.parametrize("change", [lambda model: model, replaying.patch_that_reads_the_schedule])
+def test_a_network_that_calls_no_wrapper_is_replayed_whole(monkeypatch):
+    network = type(pair()[0].model.diffusion_model)
+    monkeypatch.setattr(network, "forward", network._forward)
+    assert replays(said())[0]
+
+
+def test_a_compiled_part_is_left_to_its_compiler(monkeypatch):
+    embedding = torch.compile(comfy.ldm.flux.model.timestep_embedding, backend="eager")
+    monkeypatch.setattr(comfy.ldm.flux.model, "timestep_embedding", embedding)
+    assert f"whole, because {reach.COMPILED}. 3 of 3 blocks were replayed." in said()
+
+
+def test_a_sampler_inside_a_step_leaves_the_graphs_alone():
+    assert "not replayed, because another sampler was running" in said(replaying.sampler_in_a_step)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "fp32_precision"), reason="this torch has no such setting")
+def test_the_newer_way_to_allow_tf32(request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    assert replays(said())[0]
+
+
+def test_prompts_that_comfyui_would_batch_stay_on_one_device():
+    class Foreign(comfy.conds.CONDRegular):
+        pass
+
+    def moved(*kinds):
+        tables = [{"y": kind(torch.ones(2))} for kind in kinds]
+        run = Run(pair()[0].model, backend()(pair()[0].load_device), 4)
+        run.means.device = torch.device("meta")
+        run.move_conditioning({"positive": [{"model_conds": table} for table in tables]})
+        return [table["y"].cond.is_meta for table in tables]
+
+    assert moved(comfy.conds.CONDRegular, comfy.conds.CONDRegular) == [True, True]
+    assert moved(comfy.conds.CONDRegular, Foreign) == [False, False]
+
+
+def hiding_patch(model):
+    """Its answer hides what it was given from the result."""
+    return replaying.with_patch(model, "post_input", lambda _, data: data | {"img": torch.ones_like(data["img"])})
+
+
+@pytest.mark.parametrize("change", [lambda model: model, replaying.patch_that_reads_the_schedule, hiding_patch])
 def test_graphs_that_compute_something_else_are_found_out(change, monkeypatch):
     """As when a library launches on another stream, which a capture does not see."""
 

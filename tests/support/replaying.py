@@ -123,6 +123,37 @@ def function_from_the_middle(model):
     return around_calls(model, act)
 
 
+def decorated_function_from_the_middle(model):
+    """What torch's decorator makes is torch's own code, which replay trusts."""
+    stock, scale = comfy.ldm.flux.model.timestep_embedding, [1.0]
+    scaled = torch.no_grad()(lambda *args: stock(*args) * scale[0])
+
+    def act(n, _, call):
+        scale[0] = n / 4
+        with mock.patch.object(comfy.ldm.flux.model, "timestep_embedding", stock if n < 4 else scaled):
+            return call()
+
+    return around_calls(model, act)
+
+
+def sampler_in_a_step(model):
+    def act(n, base, call):
+        with mock.patch.object(base, "current_patcher", base.current_patcher):  # which the end of a sampler clears
+            shift = models.sample(model, "flux", steps=3).mean() if n == 5 else 0
+        return call() + shift
+
+    return around_calls(model, act)
+
+
+def patch_that_unloads(model):
+    def answer(n, out, _):
+        if n == 16:
+            model.partially_unload(model.offload_device, 0)
+        return out * (1 + n % 4 / 8)
+
+    return with_patch(model, "attn1_output_patch", answer)
+
+
 def weight_from_the_middle(model):
     def act(n, base, call):
         scale = next(base.diffusion_model.single_blocks[1].norm.parameters())
@@ -193,7 +224,7 @@ CHANGES = (
     *(counting_patch, patch_that_starts_late, patch_in_place, patch_that_keeps_tensors, patch_that_reads_the_schedule),
     *(attention_override, nag, skipped_layers, step_cache, lora, our_attention, hook_from_the_middle),
     *(attribute_from_the_middle, function_from_the_middle, weight_from_the_middle, eviction, silent_eviction),
-    *(new_shapes, control_net, option_from_the_middle),
+    *(new_shapes, control_net, option_from_the_middle, decorated_function_from_the_middle, patch_that_unloads),
 )
 
 
