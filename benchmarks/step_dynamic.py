@@ -74,10 +74,11 @@ def _measure(name: str, variant: str, model: Any, architecture: Any, quiet: Quie
 
     timing.sample(model, architecture, 1)
     columns: dict[str, Any] = {}
+    is_video = name.startswith("WAN")  # its steps are long and steady
     with quiet():
-        if variant.startswith("w8a8") or "+replay" in variant:
-            timing.sample(model, architecture, 3 if name.startswith("WAN") else 8)
-        sampled = timing.sample(model, architecture, 5 if name.startswith("WAN") else 9)
+        if (variant.startswith("w8a8") or "+replay" in variant) and not is_video:
+            timing.sample(model, architecture, 8)
+        sampled = timing.sample(model, architecture, 3 if is_video else 9)
         if name in _BOUND_BY_PYTHON and variant != "stock_int8":
             seconds = []
             for _ in range(2):  # Python's garbage collector may stop one for half a second
