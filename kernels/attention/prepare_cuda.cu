@@ -56,6 +56,13 @@ template <int LANES> struct Ranges {
         if (kept) UNROLLED(c, 8) of[c].add({x[c], x[c], x[c], 1});
     }
 
+    // Enough for `peak(0)`, in a third of the registers.
+    __device__ void add_sizes(const Octet<IN>& octet) {
+        float x[8];
+        octet.widen(x);
+        UNROLLED(c, 8) of[c].greatest = fmaxf(of[c].greatest, fabsf(x[c]));
+    }
+
     // Over the whole block, and always in the same order. Thread c gets that of channel c.
     template <int WARPS> __device__ Range total(Range* room) {
         UNROLLED(c, 8) {
@@ -101,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(SAMPLERS, 1) w8a8_attention_factors
             queries[i] = own.read(sampled(n, p.queries), channel, channel < p.head_dim);
             keys[i] = k.read(sampled(n, p.keys), channel, channel < p.head_dim), kept[i] = k.keeps(sampled(n, p.keys));
         }
-        UNROLLED(i, AHEAD) of_q.add(queries[i], true), of_k.add(keys[i], kept[i]);
+        UNROLLED(i, AHEAD) of_q.add_sizes(queries[i]), of_k.add(keys[i], kept[i]);
     }
     const Range q_range = of_q.total<SAMPLERS / 32>((Range*)shared), k_range = of_k.total<SAMPLERS / 32>((Range*)shared);
     const float mean = k_range.mean(), q_peak = q_range.peak(0), k_peak = k_range.peak(mean);

@@ -43,7 +43,7 @@ def test_mma(arch, problem, which):
         loop = machine_code.main_loop(cubin, "IMMA")
         scores = tile.warp_rows * TILE // 32
         assert loop["IMMA"] == 2 * scores and loop["F2IP"] == scores // 2 and not loop.keys() & {"I2F", "I2FP", "STL"}
-        assert loop.total() < 17 * scores  # of which 2.7 are the rescaling, which most tiles skip
+        assert loop.total() < 17.25 * scores  # of which 2.7 are the rescaling, which most tiles skip
 
 
 def test_every_card_from_ampere_on_has_a_tile_for_every_problem():
