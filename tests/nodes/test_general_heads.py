@@ -114,6 +114,19 @@ def _step(rng, block, values, rotations):
     return rng.choice(choices)()
 
 
+def test_a_layer_that_works_on_each_head_is_joined_to_another_stream(monkeypatch):
+    def body(self, x, rotations):
+        x = x.view(1, -1, 2, WIDTH)
+        return torch.cat((self.a(x), ck.apply_rope1(x, rotations)), 1)
+
+    monkeypatch.setattr(premises, "TRUSTED", [*premises.TRUSTED, f"{__name__}.", f"{Block.__module__}."])
+    block, x = blocks.quantized(Block(body), scheme="int8_row"), inputs(batch=1)[0].repeat(1, 2, 1)
+    fused.apply(block)
+    rotations = blocks.Samples(x.device, x.dtype).rotations(TOKENS, WIDTH, 1).movedim(1, 2)
+    unseen.assert_same(block, (x, rotations), {})
+    assert [outcome.gains for outcome in unseen.outcomes(block)] == [(("RoPEs", 1),)]
+
+
 def random_program(self, x, rotations, seed):
     rng, values = Random(seed), [self.a(x).view(len(x), TOKENS, HEADS, D)]
     for _ in range(10):

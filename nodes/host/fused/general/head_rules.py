@@ -55,7 +55,7 @@ def _of_pending(x: Pending) -> _Found | None:
         return _Found(cell.terms, x.swapped, cell.heads_first) if shape == shape_of(cell.terms) else None
     if x.span is not None or not are_heads(shape):
         return None
-    if type(first) is Product:
+    if type(first) is Product and shape[2] * shape[3] == cell.width:  # a layer writes whole tokens
         cell.spent = True
         return _Found([Heads(cell.terms, shape)], x.swapped, False)
     if type(first) is Input and len(cell.terms) == 1 and first.is_rms_norm and first.x.dtype is cell.dtype:
