@@ -118,6 +118,17 @@ def test_wan_is_modulated_by_frame_without_a_copy_for_each_token():
     assert not any("repeat_interleave" in name for name in unseen.operations(block, arguments, {}))
 
 
+@pytest.mark.parametrize(("name", "key"), [("flux_single", "modulation_dims"), ("flux_double", "modulation_dims_img")])
+def test_a_range_of_no_tokens_costs_no_fusion(name, key):
+    """Flux KV Cache drops the reference's tokens after the first step, and their range stays."""
+    block, arguments, _ = unseen.build(name)
+    arguments = [torch.stack([x, -x], 1) if x is not None and x.dim() == 2 else x for x in arguments]
+    keywords = {"modulation_dims_txt": [(0, None, 0)]} if name == "flux_double" else {}
+    fused.apply(block)
+    assert counts(assert_same(block, arguments, keywords | {key: [(0, 16, 0), (16, 20, 1)]})) == WORK[name]
+    assert not any(outcome.unfused or outcome.distrusted for outcome in outcomes(block))
+
+
 def ip_adapter(q, k, v, options):
     image = attention.optimized_attention(q, k[:, :4], -v[:, :4], options["n_heads"])
     return attention.optimized_attention(q, k, v, options["n_heads"]) + 0.5 * image

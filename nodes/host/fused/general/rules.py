@@ -426,8 +426,8 @@ def _copies_its_weight(layer: Any, device: torch.device) -> bool:
     return bool(layer.quant.codes.device != device)
 
 
-def _getitem(session: Deferrer, x: Any, index: Any) -> Pending:
-    """A range along one axis of tokens."""
+def _getitem(session: Deferrer, x: Any, index: Any) -> Any:
+    """A range along one axis of tokens. An empty one is a plain tensor."""
     index = index if type(index) is tuple else (index,)
     kind, shape = kind_of(x), x.shape
     if kind not in (Input, Product) or x.span is not None or len(index) > len(shape):
@@ -439,17 +439,19 @@ def _getitem(session: Deferrer, x: Any, index: Any) -> Pending:
     ranges = (part.indices(size)[:2] for part, size in zip(index, shape, strict=False))
     narrowed = [(axis, *ends) for axis, ends in enumerate(ranges) if ends != (0, shape[axis])]
     if not narrowed:
-        return x.cell.view(shape)  # type: ignore[no-any-return]
+        return x.cell.view(shape)
     axis, start, stop = narrowed[0]
-    if len(narrowed) > 1 or axis == len(shape) - 1 or start >= stop:
+    if len(narrowed) > 1 or axis == len(shape) - 1:
         raise Unfit
+    if start >= stop:
+        return step(torch.empty, (*shape[:axis], 0, *shape[axis + 1 :]), dtype=x.dtype, device=x.device)
     if kind is Product and _is_streamed(session, x.cell.terms[0]):
         raise Unfit
     inner = math.prod(shape[axis + 1 : -1])
     span = Span(math.prod(shape[:axis]), shape[axis] * inner, start * inner, stop * inner)
     if 2 * span.items > MOST_TERMS:
         raise Unfit
-    return x.cell.view(torch.Size((*shape[:axis], stop - start, *shape[axis + 1 :])), span)  # type: ignore[no-any-return]
+    return x.cell.view(torch.Size((*shape[:axis], stop - start, *shape[axis + 1 :])), span)
 
 
 def _joinable(parts: Sequence[Any]) -> None:
@@ -464,10 +466,12 @@ def _joinable(parts: Sequence[Any]) -> None:
 
 
 def _setitem(session: Deferrer, x: Any, index: Any, value: Any) -> None:
-    _joinable((x, value))
     target = _getitem(session, x, index)
-    if target.shape != value.shape:
+    if target.shape != getattr(value, "shape", None):
         raise Unfit
+    if not target.numel():
+        return
+    _joinable((x, value))
     if target.cell is not value.cell or target.span != value.span:  # `x[a:b] *= y` ends by assigning to itself
         assign(target, terms_of(value))
 
