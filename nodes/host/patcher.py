@@ -107,6 +107,7 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         if self.is_clip:
             unhook_other_encoders(self.model)
+            usage.start_encoding(self.model)
         with self._hiding_patches() as patches:
             if extra_memory > 0:
                 extra_memory = max(extra_memory + self.applied.side_bytes - self._side_bytes(patches), _SMALLEST_BUDGET)

@@ -42,6 +42,13 @@ def start_run(model: torch.nn.Module) -> None:
         layer.tag.ran = False
 
 
+def start_encoding(encoder: torch.nn.Module) -> None:
+    """Each length of prompt needs a tape, and a run may record only so many."""
+    from .fused import journal
+
+    journal.start_run(encoder)
+
+
 def finish_run(model: torch.nn.Module) -> None:
     """Warn of layers that sat out a sampling run in which others worked."""
     tags = [layer.tag for layer in quantized_layers(model).values()]

@@ -39,6 +39,11 @@ def entry(block: nn.Module) -> Entry:
     return entries.get(block) or entries.setdefault(block, Entry())
 
 
-def start_run() -> None:
+def start_run(only: nn.Module | None = None) -> None:
+    """A text encoder gives itself as `only`: each prompt is a run of its own, and a sampler may be under way."""
     runs.count += 1
-    entries.clear()
+    if only is None:
+        entries.clear()
+    else:
+        for module in only.modules():
+            entries.pop(module, None)
