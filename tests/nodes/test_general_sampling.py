@@ -1,6 +1,7 @@
 """Whole models under ComfyUI's own patch nodes, what the node then says, and a sample of the sweep."""
 
 import functools
+import itertools
 import re
 import sys
 import types
@@ -9,7 +10,7 @@ import comfy.model_management
 import fusion_sweep
 import pytest
 import torch
-from comfy_extras import nodes_nag, nodes_pag, nodes_slg
+from comfy_extras import nodes_flux, nodes_nag, nodes_pag, nodes_slg, nodes_wan
 
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
@@ -99,6 +100,30 @@ def test_another_packs_code_is_named_by_its_folder():
     names = {"__name__": "anything"}
     exec(compile("def patch(): pass", "/ComfyUI/custom_nodes/Their-Pack/src/a.py", "exec"), names)  # noqa: S102
     assert origin.origin(functools.partial(names["patch"])) == "patch in Their-Pack"
+
+
+def test_a_patch_that_lies_outside_its_nodes_class_is_traced_to_the_node(monkeypatch):
+    classes = {
+        "cache": nodes_flux.FluxKVCache,
+        "other": nodes_flux.FluxGuidance,
+        "talk": nodes_wan.WanInfiniteTalkToVideo,
+    }
+    nodes = types.SimpleNamespace(NODE_CLASS_MAPPINGS=classes, NODE_DISPLAY_NAME_MAPPINGS={"cache": "Flux KV Cache"})
+    monkeypatch.setitem(sys.modules, "nodes", nodes)
+    named = origin.origin(nodes_flux.KV_Attn_Input())
+    assert named == 'KV_Attn_Input in nodes_flux.py (used by the node "Flux KV Cache")'
+    assert origin.origin(nodes_wan.MultiTalkGetAttnMapPatch()).endswith('model_multitalk.py (used by the node "talk")')
+    assert "node" not in origin.origin(type("KV_Attn_Input", (), {"__call__": lambda _: None})())
+
+
+def test_a_patch_that_no_tape_can_follow_is_named(monkeypatch):
+    monkeypatch.setattr(fused.general, "_SPARE_RECORDINGS", 1)
+    block, arguments, _ = unseen.build("flux_single")
+    model, steps = torch.nn.ModuleList([block]), itertools.count()
+    fused.apply(model)
+    options = {"patches": {"attn1_patch": [lambda *_, **__: {"step": next(steps)}]}}
+    unseen.assert_same(block, arguments, {"transformer_options": options}, calls=6)
+    assert re.search("keep changing, with .* in test_general_sampling.py at work", fused.account.lines(model)[1])
 
 
 @pytest.mark.parametrize("family", ["ltx", "sdxl"])

@@ -31,14 +31,13 @@ class Block(NamedTuple):
         return "in parts" if self.unfused else "/".join(map(str, self.gains))
 
     def __str__(self) -> str:
+        visited = f", with {_listed(self.visitors)} at work inside them" if self.visitors else ""
         if self.unfused is not None:
-            return f"fused in parts at most, because {self.unfused}"
+            return f"fused in parts at most, because {self.unfused}{visited}"
         named = zip(self.gains, _GAINS, strict=True)
         gains = [f"{count} {name if count > 1 else name[:-1]}" for count, name in named if count]
         text = f"fused from their own code ({_listed(gains)} in each)" if gains else "nothing could be fused"
-        if self.visitors:
-            text += f", with {_listed(self.visitors)} at work inside them"
-        return "; ".join((text, *self.faults))
+        return "; ".join((text + visited, *self.faults))
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -56,11 +55,12 @@ def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
     reasons = {outcome.unfused for outcome in entry.outcomes if outcome.unfused is not None}
     if hasattr(type(module), "w8a8_stock") and stock_class(module) is type(module):
         reasons.add(f"their class has been replaced by {name}")
+    visitors = sorted({visitor for outcome in entry.outcomes for visitor in outcome.visitors})
     if reasons:
-        yield Block(name, unfused=min(reasons))
+        reason = min(reasons)
+        yield Block(name, visitors=tuple(visitor for visitor in visitors if visitor not in reason), unfused=reason)
     elif fused:
         gains = min((tuple(dict(outcome.gains).get(gain, 0) for gain in _GAINS) for outcome in fused), key=sum)
-        visitors = sorted({visitor for outcome in fused for visitor in outcome.visitors})
         faults = sorted({fault for outcome in fused for fault in outcome.distrusted})
         yield Block(name, gains, tuple(visitors), tuple(faults))
     elif stock_class(module) is not type(module) and is_patched(module, "forward"):
