@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-WIDTH, TEXT_TOKENS, CALLS = 256, 8, 3  # the general fusion tests itself at one call, and records at the next
+WIDTH, TEXT_TOKENS, CALLS = 256, 8, 3  # the fusion tests itself at one call, and records at the next
 
 
 class Tiny(NamedTuple):

@@ -94,6 +94,19 @@ def test_float16_overflow_saturates_as_in_the_stock_block():
     assert absorbed and result.isfinite().all() and result.max() == 65504
 
 
+@pytest.mark.parametrize("path", ["attention.out", "feed_forward.w3", "feed_forward.w2"])
+def test_z_image_keeps_each_of_its_float16_clamps(path):
+    block, arguments, _ = unseen.build("z_image", torch.float16)
+    layer = block.get_submodule(path)
+    layer.bias = torch.nn.Parameter(arguments[0].new_zeros(layer.out_features), requires_grad=False)
+    layer.bias[0] = torch.inf
+    expected = unseen.call(block, arguments, {}).result
+    fused.apply(block)
+    for _ in range(3):
+        result, work = unseen.call(block, arguments, {})
+        assert work["norms"] == 3 and models.relative_error(result, expected) < 0.01
+
+
 @pytest.mark.parametrize(
     ("family", "title"),
     [
