@@ -11,16 +11,19 @@ import comfy.cli_args
 import comfy.conds
 import comfy.ldm.flux.model
 import comfy.model_management
+import fusion_sweep
 import pytest
 import torch
 from comfy_extras import nodes_freelunch
 from step_workflows import ip_adapter_patches
 
 from comfyui_w8a8.kernels.runtime import device, graphs
-from comfyui_w8a8.nodes.host import replay
+from comfyui_w8a8.nodes.host import compat, replay
 from comfyui_w8a8.nodes.host.attention_state import last_run
+from comfyui_w8a8.nodes.host.layer import Revision
 from comfyui_w8a8.nodes.host.replay import program, reach, unit
 from comfyui_w8a8.nodes.host.replay.run import Run
+from comfyui_w8a8.nodes.host.replay.state import State
 from comfyui_w8a8.ops.attention import guard
 from support import models, patching, replay_modes, replaying
 from support.simulated_graphs import always_replay
@@ -122,6 +125,16 @@ def test_a_network_that_keeps_something_is_not_replayed_whole(monkeypatch):
     monkeypatch.setattr(network, "process_img", remembering)
     text = said(forgetting)
     assert "whole, because it keeps something between calls. 3 of 3 blocks were replayed." in text
+
+
+@torch.inference_mode()
+def test_what_anima_stores_and_never_reads_is_no_state():
+    network, tiny = fusion_sweep._network("Anima"), fusion_sweep.TINY["Anima"]
+    fusion_sweep._output(network, tiny, 0)
+    state = State(network, next(network.parameters()).device, Revision())
+    fusion_sweep._output(network, tiny, 1)
+    assert vars(network).keys() >= compat.SCRIBBLES
+    assert state.holds()
 
 
 def test_a_network_that_calls_no_wrapper_is_replayed_whole(monkeypatch):
