@@ -10,8 +10,10 @@ from comfy.quant_ops import ck
 from torch.nn import functional
 
 from comfyui_w8a8.kernels.qk_rope import table
-from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.kernels.runtime.table import noise
+from comfyui_w8a8.nodes.host import fused, layer
 from comfyui_w8a8.nodes.host.fused.general import heads, premises
+from comfyui_w8a8.ops.weights import LowRank
 from support import blocks, models, patching, unseen
 from support.toy_block import TOKENS, WIDTH, Block, inputs
 
@@ -73,6 +75,28 @@ def test_a_patch_gets_the_strides_of_the_stock_block(name):
 
     unseen.assert_same(block, arguments, {"transformer_options": {"patches": {"attn1_patch": [patch]}}})
     assert not any(outcome.unfused for outcome in unseen.outcomes(block))
+
+
+@pytest.mark.parametrize("change", ["lora", "offloaded", "edited"])
+def test_layers_that_write_to_the_joined_tensors_follow_their_weights(change, monkeypatch):
+    block, arguments, _ = unseen.build("qwen")
+    arguments, fetched, acquire = of_one_item(arguments), [], layer.acquire
+    fused.apply(block)
+    unseen.assert_same(block, arguments, {})
+    projections = unseen.layers(block.attn).values()
+    for seed, each in enumerate(projections):
+        if change == "lora":
+            each.set_side(
+                LowRank(*(0.1 * noise(*shape, seed=seed).to(blocks.DEVICE) for shape in ((8, 256), (256, 8))))
+            )
+        each.weight_function = [torch.neg] * (change == "edited")
+    if change == "offloaded":
+        monkeypatch.setattr(layer, "is_resident", lambda *_: False)
+        monkeypatch.setattr(layer, "acquire", lambda module, *rest: fetched.append(module) or acquire(module, *rest))
+    unseen.assert_same(block, arguments, {})
+    fetched.clear()
+    assert unseen.call(block, arguments, {}).work["norms"] == (2 if change == "edited" else 8)
+    assert [fetched.count(each) for each in projections] == [change == "offloaded"] * 8
 
 
 def test_a_kernel_that_disagrees_with_the_hosts_rope_is_dropped(caplog):
