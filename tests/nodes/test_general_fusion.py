@@ -139,7 +139,8 @@ def by_the_text_length(q, k, v, extra_options, **_):
 
 
 def patches(**tables):
-    return {"transformer_options": {"block": ("middle", 0), "block_index": 0, "patches": tables}}
+    options = {"block": ("middle", 0), "block_index": 0, "sigmas": torch.ones(2)}  # a sampler's always hold tensors
+    return {"transformer_options": options | {"patches": tables}}
 
 
 def replacing(**tables):
@@ -166,6 +167,23 @@ def test_a_patch_costs_only_the_fusion_that_it_touches(name, keywords, work):
     plain = unseen.call(block, arguments, {}).result
     assert counts(assert_same(block, arguments, keywords)) == work
     assert models.relative_error(unseen.call(block, arguments, keywords).result, plain) > 0.01
+    assert not any(outcome.unfused for outcome in outcomes(block))
+
+
+def test_patches_that_pass_a_tensor_on_in_the_options():
+    """As InfiniteTalk's do."""
+
+    def leaves(given):
+        given["transformer_options"]["map"] = given["q"].mean(2)[..., :1]
+        return given["x"]
+
+    def takes(given):
+        return given["x"] + given["transformer_options"].pop("map")
+
+    block, (x, *rest), _ = unseen.build("wan_t2v")
+    fused.apply(block)
+    for gain in (1, -2):
+        assert_same(block, (x * gain, *rest), patches(attn1_patch=[leaves], attn2_patch=[takes]))
     assert not any(outcome.unfused for outcome in outcomes(block))
 
 

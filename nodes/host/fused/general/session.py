@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType
 from typing import Any
@@ -25,7 +25,7 @@ from .pending import FLOATS, PLAIN_TYPES, Cell, Pending, computed, kind_of, tens
 from .premises import is_ours, is_stock, is_touched, is_transparent, is_trusted
 from .recorder import OwnMode, Recorder, name_of, step, unwatched
 from .rules import FOLLOWERS, OPENERS, OPENERS_BY_NAME, Rule, normed
-from .signature import Options, is_alias, is_container
+from .signature import Options, is_alias
 from .tape import Log, Step
 from .terms import Input, Product, Unfit
 from .verify import verified
@@ -221,10 +221,7 @@ class Session(OwnMode):
             self._compute_all()
         else:
             self._hand_over(values, function)
-        # Not those in containers, which must be free to go, nor those that came with the options.
-        loose = (x for x in (*args, *kwargs.values()) if not (is_container(x) or type(x) is Options))
-        loose = (x for x in loose if not (isinstance(x, dict) and self.recorder.is_given(x)))
-        given = [x for x in tensors_in(loose) if not self.recorder.is_copied_option(x)] if foreign else []
+        given = list(self._loose([*args, *kwargs.values()])) if foreign else []
         with unwatched():
             finish = self.recorder.call_out(function, args, kwargs, given)
             watcher.watching = False
@@ -244,6 +241,15 @@ class Session(OwnMode):
         if (foreign and known) or (patch and not isinstance(result, Tensor)):
             self.recorder.spoil(f"the answer of {toucher(function) if not patch else origin(function)} may change")
         return result
+
+    def _loose(self, value: Any) -> Iterator[Tensor]:
+        """Its tensors, but for those in containers, which must be free to go, and those that came with the options."""
+        if isinstance(value, Tensor):
+            if not self.recorder.is_copied_option(value):
+                yield value
+        elif isinstance(value, tuple | list) or (type(value) is dict and not self.recorder.is_given(value)):
+            for item in value.values() if type(value) is dict else value:
+                yield from self._loose(item)
 
     def _compute_heads(self, values: list[Any], for_attention: bool) -> None:
         """Attention takes any strides, and with tokens outermost its result needs no transposing copy."""
