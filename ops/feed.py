@@ -184,6 +184,8 @@ class Sink:
         if gate is not None and y.numel():
             y.unflatten(0, (gate.shape[0], -1)).mul_(gate[:, None])
         if self.residual is not None:
+            if self.out is self.residual and self.residual.dtype is y.dtype:
+                return self.residual.add_(y.view(self.residual.shape))
             y.view(self.residual.shape).add_(self.residual)
         return self.deliver(y)
 

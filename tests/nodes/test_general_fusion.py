@@ -13,8 +13,9 @@ from torch import nn
 
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.ops.eager import EagerRunner
 from comfyui_w8a8.ops.weights import LowRank
-from support import blocks, models, unseen
+from support import blocks, models, patching, unseen
 from support.unseen import assert_same, outcomes
 
 Linear = comfy.ops.manual_cast.Linear
@@ -257,6 +258,26 @@ def test_needs_no_more_memory_than_the_stock_block(name):
     fused.apply(block)
     assert_same(block, arguments, keywords)
     assert unseen.peak_bytes(block, arguments, keywords) <= stock
+
+
+def test_wans_sums_share_one_tensor():
+    """Its MLP is the peak of a video's step."""
+    block, arguments, _ = unseen.build("wan_t2v")
+    fused.apply(block)
+    assert_same(block, arguments, {})
+    sums = []
+
+    def noting(run):
+        def noted(runner, feed, weight, bias, side=None, sink=None):
+            result = run(runner, feed, weight, bias, side, sink)
+            sums.extend([result] * bool(sink))
+            return result
+
+        return noted
+
+    with patching.replaced(EagerRunner, "run", noting):
+        unseen.call(block, arguments, {})
+    assert len(sums) == 3 and len({x.data_ptr() for x in sums}) == 1
 
 
 def test_attention_gets_what_the_stock_block_gives_it():

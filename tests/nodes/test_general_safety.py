@@ -75,6 +75,23 @@ def test_writes_to_what_pending_work_is_made_from(write):
     assert not reasons(block)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(lambda self, x, y, _: (x + self.b(y), x), id="returned"),
+        pytest.param(lambda self, x, y, _: (x[0].detach(), x + self.b(y)), id="a view is returned"),
+        pytest.param(lambda self, x, y, _: self.c(x + self.b(y)) * x, id="read later"),
+        pytest.param(lambda self, x, y, _: (self.c(self.norm(x)), x + self.b(y)), id="read by pending work"),
+        pytest.param(lambda self, x, y, keep: (keep(x), x + self.b(y))[1], id="kept by a patch"),
+        pytest.param(lambda self, x, y, _: x.view(TOKENS, 2, -1).transpose(0, 1) + self.b(y), id="turned"),
+    ],
+)  # fmt: skip
+def test_a_sum_leaves_a_residual_that_is_still_needed(body):
+    block, kept = made_of(lambda self, y, keep: body(self, y + self.a(y), y, keep)), []
+    assert assert_same(block, (inputs()[0],), {"keep": kept.append})["residuals"] == 2
+    assert not reasons(block) and all(models.relative_error(x, kept[0]) < 2e-3 for x in kept)
+
+
 def test_arguments_that_share_memory_only_at_later_calls():
     def body(self, x, y):
         normed = self.norm(y)

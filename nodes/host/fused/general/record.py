@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...layer import QLinear
 from .. import journal
 from ..stock import stock_class
+from .in_place import with_sums_in_place
 from .interception import intercepting
 from .premises import Bindings, Layout, model_globals, state_of
 from .recorder import Recorder
@@ -140,7 +141,8 @@ def record(
 
         tape, outcome = None, journal.Outcome(unfused=bindings.fault or recorder.fault)
         if outcome.unfused is None:
-            source = source_of(simplified(recorder, uses), returned, uses, session.last_patch)
+            steps = with_sums_in_place(simplified(recorder, uses), recorder, uses)
+            source = source_of(steps, returned, uses, session.last_patch)
             tape = function_of(source, recorder.constants | places)
             gains, visitors = tuple(sorted(session.gains.items())), tuple(sorted(session.visitors))
             outcome = journal.Outcome(gains, visitors, tuple(distrusted.values()))
