@@ -116,14 +116,15 @@ def test_a_patch_that_lies_outside_its_nodes_class_is_traced_to_the_node(monkeyp
     assert "node" not in origin.origin(type("KV_Attn_Input", (), {"__call__": lambda _: None})())
 
 
-def test_a_patch_that_no_tape_can_follow_is_named(monkeypatch):
+@pytest.mark.parametrize(("answer", "reason"), [(int, "keep changing"), (lambda _: object(), "cannot be checked")])
+def test_a_patch_that_no_tape_can_follow_is_named(answer, reason, monkeypatch):
     monkeypatch.setattr(fused.general, "_SPARE_RECORDINGS", 1)
     block, arguments, _ = unseen.build("flux_single")
     model, steps = torch.nn.ModuleList([block]), itertools.count()
     fused.apply(model)
-    options = {"patches": {"attn1_patch": [lambda *_, **__: {"step": next(steps)}]}}
+    options = {"patches": {"attn1_patch": [lambda *_, **__: {"step": answer(next(steps))}]}}
     unseen.assert_same(block, arguments, {"transformer_options": options}, calls=6)
-    assert re.search("keep changing, with .* in test_general_sampling.py at work", fused.account.lines(model)[1])
+    assert re.search(f"{reason}, with .* in test_general_sampling.py at work", fused.account.lines(model)[1])
 
 
 @pytest.mark.parametrize("family", ["ltx", "sdxl"])

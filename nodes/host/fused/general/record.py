@@ -139,13 +139,13 @@ def record(
         if named := unreadable & bindings.texts:
             recorder.spoil(f"the state of their {min(named)} cannot be followed")
 
-        tape, outcome = None, journal.Outcome(unfused=bindings.fault or recorder.fault)
+        visitors = tuple(sorted(session.visitors))
+        tape, outcome = None, journal.Outcome(visitors=visitors, unfused=bindings.fault or recorder.fault)
         if outcome.unfused is None:
             steps = with_sums_in_place(simplified(recorder, uses), recorder, uses)
             source = source_of(steps, returned, uses, session.last_patch)
             tape = function_of(source, recorder.constants | places)
-            gains, visitors = tuple(sorted(session.gains.items())), tuple(sorted(session.visitors))
-            outcome = journal.Outcome(gains, visitors, tuple(distrusted.values()))
+            outcome = journal.Outcome(tuple(sorted(session.gains.items())), visitors, tuple(distrusted.values()))
         written = [index for index, x in enumerate(objects) if any(x is tensors[i] for i in session.written)]
         aliases = {index: _aliases(objects, index) for index in written}
         # A refusal is made anew in each run, so that each fuses the same calls.
