@@ -8,7 +8,6 @@
 constexpr int AT_ONCE = THREADS / LANES, PASSES = ((Q_HEADS > K_HEADS ? Q_HEADS : K_HEADS) + AT_ONCE - 1) / AT_ONCE;
 
 #define EACH_HEAD _Pragma("unroll") for (int pass = 0, head = threadIdx.x / LANES; pass < PASSES; ++pass, head += AT_ONCE)
-#define EACH_VALUE _Pragma("unroll") for (int i = 0; i < 8; ++i)
 
 // A thread's eight values: neighbours, or with HALVES four from each half of the head.
 template <class T> DEVICE Octet<T> take(const typename T::Bits* from) {
@@ -60,12 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) w8a8_qk_rope(const __grid_
     }
 
     float squares[PASSES] = {}, total = 0.f;
-    if (NORM) EACH_HEAD {
-        float v[8];
-        raw[pass].widen(v);
-        EACH_VALUE squares[pass] = fmaf(v[i], v[i], squares[pass]);
-        total += squares[pass];
-    }
+    if (NORM) EACH_HEAD total += squares[pass] = sum_squares(raw[pass]);
     if (ACROSS_HEADS) {
         __shared__ float partial[THREADS / 32];
         total = sum_lanes(total);
@@ -77,20 +71,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) w8a8_qk_rope(const __grid_
     EACH_HEAD {
         const float sum = !NORM || ACROSS_HEADS ? total : sum_lanes<LANES>(squares[pass]);
         if (head >= heads) continue;
-        float v[8], weights[8], matrices[2][8], turned[8];
-        raw[pass].widen(v);
-        if (NORM) {
-            const float factor = rsqrtf(sum * (1.f / D) + (keys ? p.k_eps : p.q_eps));
-            take<WEIGHT>(weight + (ACROSS_HEADS ? head * D : 0)).widen(weights);
-            EACH_VALUE v[i] = v[i] * factor * weights[i];
-        }
-        entries[TABLE_BY_HEAD ? pass : 0][0].widen(matrices[0]);
-        entries[TABLE_BY_HEAD ? pass : 0][1].widen(matrices[1]);
-        EACH_VALUE {
-            const int pair = HALVES ? i % 4 : i / 2, side = HALVES ? i / 4 : i % 2;
-            const float* const row = matrices[pair / 2] + pair % 2 * 4 + side * 2;
-            turned[i] = ROTATE ? fmaf(row[0], v[HALVES ? pair : 2 * pair], row[1] * v[HALVES ? pair + 4 : 2 * pair + 1]) : v[i];
-        }
-        put<TYPE>(Octet<TYPE>::of(turned), out + head * out_head);
+        const Octet<WEIGHT> gains = NORM ? take<WEIGHT>(weight + (ACROSS_HEADS ? head * D : 0)) : Octet<WEIGHT>{};
+        const float factor = norm_factor<D>(sum, keys ? p.k_eps : p.q_eps);
+        put<TYPE>(normed_and_turned(raw[pass], factor, gains, entries[TABLE_BY_HEAD ? pass : 0]), out + head * out_head);
     }
 }

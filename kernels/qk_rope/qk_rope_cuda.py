@@ -51,7 +51,7 @@ def configs(problem: QkRope, card: Card) -> list[int]:
 def source(threads: int, problem: QkRope) -> str:
     return nvrtc.source(
         PARAMS,
-        "qk_rope/qk_rope_cuda.cu",
+        *("include/norm_rope.cuh", "qk_rope/qk_rope_cuda.cu"),
         TYPE=FLOAT_NAMES[problem.dtype],
         WEIGHT=FLOAT_NAMES[problem.weight or problem.dtype],
         TABLE=FLOAT_NAMES[problem.rotations or problem.dtype],

@@ -283,6 +283,7 @@ extern "C" float fmaf(float, float, float), fmaxf(float, float), fminf(float, fl
 static float __uint_as_float(u32 bits) { return ptx::as_float(bits); }
 static u32 __float_as_uint(float x) { return ptx::as_bits(x); }
 static int __float2int_rn(float x) { return x != x ? 0 : __builtin_rintf(fminf(fmaxf(x, -2e9f), 2e9f)); }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __fdividef(float a, float b) { return a / b; }
 static float rounded_up(double x) { return (float)x < x ? __builtin_nextafterf(x, __builtin_inff()) : x; }

@@ -109,7 +109,8 @@ def _translated(source):
         text = "".join(string[1:-1] for string in re.findall(_STRING, template)).strip()
         lines = filter(None, map(str.strip, (text[1:-1] if text.startswith("{") else text).split(";")))
         done += f"do {{ using namespace ptx; {names} {' '.join(map(_instruction, lines))} }} while (0){after}"
-    return re.sub(r"extern __shared__ .*? shared\[\];", "u8* const shared = ptx::block().shared;", done)
+    done = re.sub(r"extern __shared__ .*? shared\[\];", "u8* const shared = ptx::block().shared;", done)
+    return done.replace("__shared__", "static")  # right for a kernel without clusters
 
 
 @cache
@@ -139,7 +140,7 @@ def _library(text, sm):
         return ctypes.CDLL(f"{folder}/k.so")
 
 
-def _tensor_map(index, address, size, sizes, strides, box, swizzle=128):
+def tensor_map(index, address, size, sizes, strides, box, swizzle=128):
     assert not (address | strides[0]) & 15 and max(box) <= 256 and box[0] * size == swizzle  # the driver's rules
     return struct.pack("<8q", address, size, *sizes, *strides, *box, swizzle)
 
@@ -168,5 +169,5 @@ def emulate(monkeypatch, arch):
             return start
 
     pretend(monkeypatch, card)
-    for name, value in {"Function": Function, "tensor_map": _tensor_map, "precompile": lambda *_: None}.items():
+    for name, value in {"Function": Function, "tensor_map": tensor_map, "precompile": lambda *_: None}.items():
         monkeypatch.setattr(driver, name, value)
