@@ -13,6 +13,10 @@ constexpr u32 MAGIC_BITS = 0x4b400000;
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE int padded(int tokens) { return (tokens + BLOCK - 1) / BLOCK * BLOCK; }
 
+// A group is the keys of a tile that share a scale. This is its nth, and the one four later is 16 tokens on.
+constexpr int GROUP = 16;
+DEVICE int token_of(u32 group, u32 n) { return group / 4 * TILE + group % 4 * 2 + n / 2 * 8 + n % 2; }
+
 // threadIdx.x, read in such a way that no register holds what follows from it through a loop.
 DEVICE u32 thread_again() {
     u32 thread;

@@ -1,7 +1,10 @@
 // The pre-pass of INT8 attention, as `prepare_ref`, in two launches: the factors of q and k from a sample of their
 // tokens, then the codes. Only v needs its true peaks, and the blocks that round it find them by themselves.
 //
-// Macros: IN, WIDTH, HALF_PV, UNSIGNED_V, TINY, SAMPLE, LEAST_PEAK, SAMPLERS and THREADS (in a block of each launch).
+// With FOLDED, q and k come from prepare_folded.cuh. Both builds must give the same bits, so a product that is added to
+// something is either fused by hand or kept from it.
+//
+// Macros: IN, WIDTH, HALF_PV, UNSIGNED_V, FOLDED, TINY, SAMPLE, LEAST_PEAK, SAMPLERS and THREADS (in a block of each launch).
 
 // One head of q, k or v. `index` counts the heads of its tensor over the batch.
 struct Head {
@@ -11,6 +14,10 @@ struct Head {
     int index, tokens;
 
     DEVICE const float* bias_of(const Params& p, int item) { return p.bias ? p.bias + (i64)item * padded(p.keys) : nullptr; }
+#if FOLDED  // which never reads them through a Head
+    DEVICE Head of_q(const Params& p, u32 index) { return {nullptr, 0, nullptr, (int)index, p.queries}; }
+    DEVICE Head of_k(const Params& p, u32 index) { return {nullptr, 0, bias_of(p, index / p.kv_heads), (int)index, p.keys}; }
+#else
     DEVICE Head of_q(const Params& p, u32 index) {
         return {p.q + index / p.heads * p.q_item_stride + index % p.heads * p.q_head_stride, p.q_token_stride, nullptr, (int)index, p.queries};
     }
@@ -18,6 +25,7 @@ struct Head {
         const u32 item = index / p.kv_heads;
         return {p.k + item * p.k_item_stride + index % p.kv_heads * p.k_head_stride, p.k_token_stride, bias_of(p, item), (int)index, p.keys};
     }
+#endif
     DEVICE Head of_v(const Params& p, u32 index) {
         const u32 item = index / p.kv_heads;
         return {p.v + item * p.v_item_stride + index % p.kv_heads * p.v_head_stride, p.v_token_stride, bias_of(p, item), (int)index, p.keys};
@@ -88,7 +96,7 @@ DEVICE float* factors(const Params& p, int kv_index, Factor which) { return p.fa
 DEVICE int sampled(u32 n, u32 tokens) { return (tokens - 1) / (SAMPLE - 1) * n + (tokens - 1) % (SAMPLE - 1) * n / (SAMPLE - 1); }
 
 extern "C" __global__ void __launch_bounds__(SAMPLERS, 1) w8a8_attention_factors(const __grid_constant__ Params p) {
-    constexpr int LANES = WIDTH / 8, ROWS = SAMPLERS / LANES, AHEAD = 8 / IN::BYTES;
+    constexpr int LANES = WIDTH / 8, ROWS = SAMPLERS / LANES, AHEAD = FOLDED ? 2 : 8 / IN::BYTES;
     extern __shared__ __align__(16) u8 shared[];
     grid_dependency_wait();
     grid_dependency_release();  // in this order, so that the next launch's inputs are complete when it starts
@@ -103,10 +111,16 @@ extern "C" __global__ void __launch_bounds__(SAMPLERS, 1) w8a8_attention_factors
         Octet<IN> queries[AHEAD], keys[AHEAD];
         UNROLLED(i, AHEAD) {
             const u32 n = first + i * ROWS;
+#if FOLDED
+            const u32 kv_head = blockIdx.x % p.kv_heads;
+            read_both(p, blockIdx.x / p.kv_heads, sampled(n, p.keys), kv_head * group + n % group, kv_head, channel, queries[i], keys[i]);
+#else
             Head own = q;
             own.first += n % group * p.q_head_stride;
             queries[i] = own.read(sampled(n, p.queries), channel, channel < p.head_dim);
-            keys[i] = k.read(sampled(n, p.keys), channel, channel < p.head_dim), kept[i] = k.keeps(sampled(n, p.keys));
+            keys[i] = k.read(sampled(n, p.keys), channel, channel < p.head_dim);
+#endif
+            kept[i] = k.keeps(sampled(n, p.keys));
         }
         UNROLLED(i, AHEAD) of_q.add_sizes(queries[i]), of_k.add(keys[i], kept[i]);
     }
@@ -128,25 +142,24 @@ extern "C" __global__ void __launch_bounds__(SAMPLERS, 1) w8a8_attention_factors
     factors(p, blockIdx.x, K_MEAN)[threadIdx.x] = mean;
 }
 
-// ---- Codes of q or k, for BLOCK tokens of one head ----
+// ---- Codes of q or k. A warp takes one group of one head's tokens ----
 
-// Eight lanes hold a token, an octet of each 64 channels. A warp takes the 16 keys that share a scale.
-template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& head, int kv_index, int start) {
+// Eight lanes hold a token, an octet of each 64 channels. `read(i, o, kept)` is the oth octet of a lane's ith token.
+template <bool KEYS, class Read> DEVICE void rotate_and_round(const Params& p, const Head& head, int kv_index, int group, Read read) {
     constexpr int OCTETS = WIDTH / 64;
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, channel = lane % 8 * 8;
-    const int token = start + warp / 4 * TILE + lane / 16 * 8 + warp % 4 * 2 + lane / 8 % 2;  // and every 16th after it
+    const int lane = threadIdx.x % 32, channel = lane % 8 * 8, token = token_of(group, lane / 8);
     bool kept[4];
     float x[4][OCTETS][8];
     UNROLLED(i, 4) kept[i] = head.keeps(token + 16 * i);
     UNROLLED(o, OCTETS) {
         Octet<IN> octets[4];
-        UNROLLED(i, 4) octets[i] = head.read(token + 16 * i, channel + 64 * o, kept[i] && channel + 64 * o < p.head_dim);
+        UNROLLED(i, 4) octets[i] = read(i, o, kept[i]);
         float gain[8], mean[8];
         Octet<f32>::at(factors(p, kv_index, KEYS ? K_GAIN : Q_GAIN) + channel + 64 * o).widen(gain);
         if (KEYS) Octet<f32>::at(factors(p, kv_index, K_MEAN) + channel + 64 * o).widen(mean);
         UNROLLED(i, 4) {
             octets[i].widen(x[i][o]);
-            UNROLLED(c, 8) x[i][o][c] = (!KEYS ? x[i][o][c] : kept[i] ? x[i][o][c] - mean[c] : 0) * gain[c];
+            UNROLLED(c, 8) x[i][o][c] = __fmul_rn(!KEYS ? x[i][o][c] : kept[i] ? x[i][o][c] - mean[c] : 0, gain[c]);
         }
     }
 
@@ -167,7 +180,7 @@ template <bool KEYS> DEVICE void rotate_and_round(const Params& p, const Head& h
     const i64 row = (i64)head.index * padded(head.tokens) + token;
     UNROLLED(i, 4) {
         const float peak = __uint_as_float(peaks[KEYS ? 0 : i]), factor = 127 * inverse(peak);
-        if (KEYS && i == 0 && lane == 0) p.k_scale[row / TILE * 4 + warp % 4] = peak * (1.f / 127);
+        if (KEYS && i == 0 && lane == 0) p.k_scale[row / TILE * 4 + group % 4] = peak * (1.f / 127);
         if (!KEYS && lane % 8 == 0) p.q_scale[row + 16 * i] = peak * (1.f / 127);
         UNROLLED(o, OCTETS) {
             const float* const y = x[i][o];
@@ -248,9 +261,42 @@ DEVICE void transpose_and_round(const Params& p, const Head& head, int first_cha
     __syncthreads();
     if (threadIdx.x < 32) {
         const i64 to = (i64)head.index * WIDTH + first_channel + lane;
-        p.v_scale[to] = peak / 127, p.v_mean[to] = own_mean - code_sums[lane] * (peak / 127 / fmaxf(range.count, 1));
+        p.v_scale[to] = peak / 127, p.v_mean[to] = fmaf(-code_sums[lane], peak / 127 / fmaxf(range.count, 1), own_mean);
     }
 }
+
+#if FOLDED
+// A block takes one group of tokens, for as many of the heads of q and then of k as it has warps.
+DEVICE void round_q_and_k(const Params& p, u32 index, u8* shared) {
+    constexpr int WARPS = THREADS / 32;
+    const u32 warp = __shfl_sync(EVERY_LANE, threadIdx.x / 32, 0);  // tells the compiler that it is uniform
+    const u32 heads = p.heads + p.kv_heads, blocks = (heads + WARPS - 1) / WARPS, groups = padded(p.keys) / GROUP;
+    const u32 item = index / blocks / groups, group = index / blocks % groups, own = index % blocks * WARPS + warp;
+    const bool of_k = own >= p.heads;
+    const u32 head = of_k ? own - p.heads : own, q_index = item * p.heads + head, k_index = item * p.kv_heads + head;
+    Group tokens{of_k, item, group, (uint4*)shared};
+    tokens.load(p, head, own < heads);
+    if (own >= heads) return;
+    tokens.finish(p);
+    auto read = [&](int i, int o, bool) { return tokens.octets[i][o]; };
+    if (of_k) rotate_and_round<true>(p, Head::of_k(p, k_index), k_index, group, read);
+    else rotate_and_round<false>(p, Head::of_q(p, q_index), q_index / (p.heads / p.kv_heads), group, read);
+}
+#else
+// A block takes BLOCK tokens of one head. Each head of k follows its heads of q.
+DEVICE void round_q_and_k(const Params& p, u32 index, u8*) {
+    const u32 sharers = p.heads / p.kv_heads, q_blocks = padded(p.queries) / BLOCK, of_q = sharers * q_blocks;
+    const u32 of_both = of_q + padded(p.keys) / BLOCK, kv_index = index / of_both, own = index % of_both;
+    const Head head = own < of_q ? Head::of_q(p, kv_index * sharers + own / q_blocks) : Head::of_k(p, kv_index);
+    const int group = (own < of_q ? own % q_blocks : own - of_q) * (BLOCK / GROUP) + threadIdx.x / 32;
+    auto read = [&](int i, int o, bool kept) {
+        const int channel = threadIdx.x % 8 * 8 + 64 * o;
+        return head.read(token_of(group, threadIdx.x % 32 / 8) + 16 * i, channel, kept && channel < p.head_dim);
+    };
+    if (own < of_q) rotate_and_round<false>(p, head, kv_index, group, read);
+    else rotate_and_round<true>(p, head, kv_index, group, read);
+}
+#endif
 
 // The blocks of v come first. They take longest, and need no factors, so they run beside the launch before.
 extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 || IN::BYTES > 2 ? 1 : 2) w8a8_attention_codes(const __grid_constant__ Params p) {
@@ -259,9 +305,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH > 128 || IN::BYTES >
     const u32 of_v = p.batch * p.kv_heads * (WIDTH / 32);
     if (blockIdx.x < of_v) return transpose_and_round(p, Head::of_v(p, blockIdx.x / (WIDTH / 32)), blockIdx.x % (WIDTH / 32) * 32, shared);
     grid_dependency_wait();
-    // Each head of k with its group of q. The last come first, so that what attention starts on is still in L2.
-    const u32 group = p.heads / p.kv_heads, q_blocks = padded(p.queries) / BLOCK, of_q = group * q_blocks;
-    const u32 index = gridDim.x - 1 - blockIdx.x, of_both = of_q + padded(p.keys) / BLOCK, kv_index = index / of_both, own = index % of_both;
-    if (own < of_q) rotate_and_round<false>(p, Head::of_q(p, kv_index * group + own / q_blocks), kv_index, own % q_blocks * BLOCK);
-    else rotate_and_round<true>(p, Head::of_k(p, kv_index), kv_index, (own - of_q) * BLOCK);
+    round_q_and_k(p, gridDim.x - 1 - blockIdx.x, shared);  // the last first, so that what attention starts on is still in L2
 }

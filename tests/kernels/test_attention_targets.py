@@ -7,8 +7,16 @@ import pytest
 import torch
 from packaging.version import Version
 
-from comfyui_w8a8.kernels.attention import attention_hopper, attention_mma, attention_triton, prepare_cuda
+from comfyui_w8a8.kernels.attention import (
+    attention_hopper,
+    attention_mma,
+    attention_triton,
+    prepare_cuda,
+    prepare_folded,
+)
+from comfyui_w8a8.kernels.attention.folded import Folded
 from comfyui_w8a8.kernels.attention.layout import TILE, quantized_allocator
+from comfyui_w8a8.kernels.attention.passes import Needs
 from comfyui_w8a8.kernels.attention.table import ATTENTION, Attention
 from comfyui_w8a8.kernels.runtime import nvrtc
 from support import machine_code, targets
@@ -65,7 +73,22 @@ def test_hopper(problem):
 @needs_nvrtc
 @pytest.mark.parametrize(("arch", "problem"), [("sm_75", NARROW), ("sm_89", PLAIN), ("sm_120", FALLBACK)])
 def test_pre_pass(arch, problem):
-    compiled(prepare_cuda.source(problem), arch)
+    compiled(prepare_cuda.source(Needs(problem)), arch)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("arch", "problem", "weight", "table"),
+    [
+        *((arch, PLAIN, torch.bfloat16, torch.float32) for arch in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120")),
+        ("sm_75", NARROW, torch.float16, torch.float16),
+        ("sm_75", PLAIN._replace(dtype=torch.float16), torch.float16, torch.float32),
+        ("sm_90", PLAIN, torch.bfloat16, torch.bfloat16),
+        ("sm_121", FALLBACK, torch.float32, torch.float32),
+    ],
+)
+def test_folded_pre_pass(arch, problem, weight, table):
+    compiled(prepare_folded.source(Folded(Needs(problem, 0, arch == "sm_90"), weight, table)), arch)
 
 
 def launches(card):

@@ -20,6 +20,7 @@ CASES = [
     "test_attention.py::test_every_tile_with_ragged_lengths",
     "test_attention.py::test_dropped_keys_count_for_nothing",
     "test_attention.py::test_head_dims",
+    "test_attention_folded.py::test_ragged_streams_have_the_bits_of_the_two_kernels",
     "test_gemm_dense.py::test_lora_down",
     "test_act_quant.py::test_float32_input",
     "test_qk_rope.py::test_matches_the_formula_and_writes_nothing_else",
