@@ -15,7 +15,7 @@ from ...ops.attention.call import Call, Rival
 from ...ops.attention.run import NO_CALL, Settings
 from ...ops.library.attention import as_promised, promise
 from . import after_run
-from .attention_state import KEY, SLOT, Tracker, current_pass
+from .attention_state import KEY, SLOT, UNWRITTEN, Tracker, current_pass
 
 _KNOWN = frozenset({"transformer_options", "_inside_attn_wrapper", "preferred_attention"})
 _Function = Callable[..., Tensor]
@@ -54,11 +54,12 @@ def _as_rival(function: _Function, upcast: bool) -> Rival:
 def _route(tracker: Tracker | None, function: Any, call: Call, low_precision: bool, upcast: bool) -> Tensor:
     now = current_pass(tracker)
     if now is None:  # a model without the node, which has been given this compiled graph
-        return _as_rival(host.optimized_attention if low_precision else _exact_function(None), upcast).attend(call)
+        function = host.optimized_attention if low_precision else _exact_function(None)
+        return _as_rival(function, upcast).attend(call.written())
     default, (block, turn) = _as_rival(_exact_function(function), upcast), now.place()
     if upcast:
         now.run.count_exact("the model asks for float32 attention", default.name, block)
-        return default.attend(call)
+        return default.attend(call.written())
     reason = "the model asks for full precision" if not low_precision else now.reason
     return now.run.attend(call, default, block, turn, reason)
 
@@ -126,6 +127,7 @@ class _Attend:
         **kwargs: Any,
     ) -> Tensor:
         """Empties `operands`, so that q, k and v are freed early if nothing else holds them."""
+        unwritten = kwargs.pop(UNWRITTEN, None)
         others = {name: value for name, value in kwargs.items() if name not in _KNOWN}
         scale, grouped = others.pop("scale", None), others.pop("enable_gqa", False)
         low_precision = others.pop("low_precision_attention", True) is not False
@@ -137,6 +139,8 @@ class _Attend:
         else:
             call = _read(operands, heads, mask, skip_reshape, grouped, scale)
         if call is None:
+            if unwritten is not None:
+                unwritten.write()
             function = _exact_function(self.function)
             if not torch.compiler.is_compiling() and (now := current_pass(self.tracker)) is not None:
                 now.run.count_exact(reason, _title(function), now.calling_block())
@@ -148,6 +152,7 @@ class _Attend:
         if torch.compiler.is_compiling():
             out = _model_attention(call.q, call.k, call.v, call.mask, call.scale, low_precision, upcast)
         else:
+            call.unwritten = unwritten
             out = _route(self.tracker, self.function, call, low_precision, upcast)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
@@ -168,6 +173,7 @@ class Override:
 
 class _OnlyOverride(Override):
     w8a8_replayable = True  # through a `Rehearsal`
+    w8a8_folds = True  # no other pack's code reads q or k before `consume` does
 
     def container_function(self, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Later hosts hand q, k and v over in containers, and keep no hold on them."""

@@ -18,6 +18,7 @@ from .attention_compile import compiled_pass, drop_older_graphs, is_compiled
 
 KEY = "w8a8_attention"
 SLOT = "optimized_attention_override"
+UNWRITTEN = "w8a8_unwritten"  # the keyword that brings an `Unwritten` to an override whose class has `w8a8_folds`
 _MODULE_CALL = nn.Module.__call__.__code__
 _thread = threading.local()  # ComfyUI's multi-GPU node runs a copy of the model in each thread
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...kernels.attention.table import Attention
+from .unwritten import Unwritten
 
 
 @dataclass(slots=True)
@@ -20,6 +21,7 @@ class Call:
     v: Tensor
     mask: Tensor | None = None  # it broadcasts to [batch, heads, queries, keys]
     scale: float | None = None
+    unwritten: Unwritten | None = None  # if there is one, q and k have no values until `written()`
 
     @property
     def problem(self) -> Attention:
@@ -49,6 +51,11 @@ class Call:
             return mask
         # The kernels drop a key whose value is very low, which is right only beside a key whose value is not.
         return mask - mask.amax(1, keepdim=True).float().nan_to_num(neginf=0)
+
+    def written(self) -> Call:
+        if self.unwritten is not None:
+            self.unwritten.write()
+        return self
 
     def release(self) -> None:
         del self.q, self.k, self.v

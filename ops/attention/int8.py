@@ -72,11 +72,19 @@ def _at_its_size(half_pv: bool, call: Call) -> Tensor:
 
 
 def int8_attention(kernel: Selection, call: Call, release: bool = False) -> Tensor:
-    """With `release`, the call lets go of q, k and v once they are rounded, before the result is allocated."""
-    launch = kernel.launch
+    """With `release`, the call lets go of q, k and v once they are rounded, before the result is allocated.
+
+    Unwritten q and k may then never be written.
+    """
+    launch, later, folded = kernel.launch, call.unwritten, None
+    if later is not None and isinstance(launch, TwoPasses) and launch.needs is not None:
+        folded = later.kernel(launch.needs, call.q, call.k)  # for the guard's call too, which comes before any capture
     if not (release and isinstance(launch, TwoPasses)):  # the reference is one function
-        out: Tensor = launch(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+        out: Tensor = launch(call.written().q, call.k, call.v, call.key_mask(), call.softmax_scale)
         return out
-    prepared = launch.prepare(call.q, call.k, call.v, call.key_mask(), call.softmax_scale)
+    if later is None or folded is None:
+        prepared = launch.prepare(call.written().q, call.k, call.v, call.key_mask(), call.softmax_scale)
+    else:
+        prepared = folded(later.take(), call.v, call.key_mask(), call.softmax_scale)
     call.release()
     return launch.attend(prepared)

@@ -100,7 +100,7 @@ class Run:
                     self._rounded[site.level, answer[1]] += 1
                     return answer[0]
                 reason = "the guard found INT8 too far off"
-        out, name = exact_attention(call, default)
+        out, name = exact_attention(call.written(), default)
         self.count_exact(reason, name, block)
         return out
 

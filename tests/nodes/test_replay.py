@@ -209,7 +209,7 @@ def test_work_for_a_first_call_gives_a_capture_up(monkeypatch):
 def test_attention_keeps_its_account_and_its_guard(monkeypatch):
     monkeypatch.setattr("comfyui_w8a8.ops.attention.run.int8_kernel", lambda *_, **__: replaying.PLAIN_KERNEL)
     monkeypatch.setattr(guard, "int8_kernel", lambda *_, **__: "there is none")
-    monkeypatch.setattr(guard, "int8_attention", lambda kernel, call, **_: kernel.launch(call.q, call.k, call.v))
+    monkeypatch.setattr(guard, "int8_attention", lambda kernel, c, **_: kernel.launch(c.written().q, c.k, c.v))
     results = []
     for model in map(replaying.our_attention, pair()):
         errors = iter([0.0] * 3 + [0.0, 1.0, 0.0])  # at its second check, the second block is too far off

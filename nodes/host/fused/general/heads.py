@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .....kernels.attention.folded import can_fold
 from .....kernels.qk_rope.ref import Operand, qk_rope_ref
+from .....kernels.qk_rope.table import problem_of
 from .....kernels.runtime.memory import allocator
 from .....kernels.runtime.table import Launch
+from .....ops.attention.unwritten import Unwritten
 from .....ops.qk_rope import are_alike, planned
 from .recorder import step, unwatched
 from .terms import Product, multiply, multiply_into
@@ -116,8 +119,14 @@ def _copy(x: Tensor, out: Tensor, whole: Tensor) -> Tensor:
     return whole
 
 
-def fill(run: Launch, q: Operand, k: Operand | None, table: Tensor | None, *wholes: Tensor) -> tuple[Tensor, ...]:
-    run(q, k, table)
+def fill(
+    run: Launch, q: Operand, k: Any, table: Any, *wholes: Tensor, folds: bool, later: Unwritten | None = None
+) -> tuple[Tensor, ...]:
+    """`folds` tells `folding` that it may give this step a `later`."""
+    if later is None:
+        run(q, k, table)
+    else:
+        later.add(run, (q, k, table))
     return wholes
 
 
@@ -142,4 +151,5 @@ def _launch(passes: list[_Pass], by_reference: bool) -> None:
         table, halves = (None, False) if turn is None else (turn.rows(q[0].shape[1]), turn.halves)
         with unwatched():
             run: Any = partial(qk_rope_ref, halves=halves) if by_reference else planned(q, k, table, halves)
-        step(partial(fill, run), q, k, table, *(each.whole for each in both))
+            folds = can_fold(problem_of(q, k, table, halves))
+        step(partial(fill, run, folds=folds), q, k, table, *(each.whole for each in both))

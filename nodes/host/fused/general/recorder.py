@@ -267,6 +267,8 @@ class Recorder(OwnMode):
         fixed = not (self.is_given(function) or isinstance(function, nn.Module))
         callee = self.constant(function) if fixed else self.source(function, uses)
         arguments, names = self.arguments(args, kwargs, uses), tuple(self.source(x, uses) for x in given)
+        table = kwargs.get("transformer_options")
+        options = self.source(table, uses) if type(table) is dict and self.is_given(table) else ""
 
         def finish(result: Any, foreign: bool, reversible: bool) -> Step:
             facts, tensors = describe_result(result, given, self._arguments)
@@ -278,7 +280,7 @@ class Recorder(OwnMode):
             makes = tuple(self._bind(tensor) for tensor in tensors)
             target, outside = (
                 "".join(f"{name}, " for name in makes),
-                Outside(self.constant(facts), names, foreign, reversible),
+                Outside(self.constant(facts), names, foreign, reversible, options),
             )
             self.steps.append(Step(callee, arguments, frozenset(uses), target, makes, outside=outside))
             for key in self._built:  # the callee will change them in the same way each time

@@ -14,6 +14,7 @@ CONSTANTS = (NoneType, bool, int, float, str, EllipsisType, torch.dtype, torch.d
 _CONSTANTS = frozenset(CONSTANTS)
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 _DEEPEST = 8
+CONTAINER = "AttentionTensorContainer"
 EVERY_KEY = object()
 """Among the keys that were read: the block went through all of them."""
 _ABSENT = object()
@@ -26,7 +27,7 @@ class Unreadable:
 
 def is_container(value: Any) -> bool:
     """Whether it is what later ComfyUI hands q, k and v to attention in, so that they can be freed early."""
-    return type(value).__name__ == "AttentionTensorContainer"
+    return type(value).__name__ == CONTAINER
 
 
 def _is_patch(value: Any) -> bool:

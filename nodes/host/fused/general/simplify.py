@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .....ops.feed import Feed
 from ...layer import QLinear
+from .folding import with_folds
 from .heads import fill, new_heads
 from .recorder import Recorder
 from .tape import Form, Step, needed
@@ -76,5 +77,5 @@ def _with_plain_calls(steps: Sequence[Step], recorder: Recorder) -> list[Step]:
 
 
 def simplified(recorder: Recorder, returned: set[str]) -> list[Step]:
-    steps = [step for step, _ in needed(recorder.steps, returned)]
+    steps = with_folds([step for step, _ in needed(recorder.steps, returned)], recorder, returned)
     return _with_plain_calls(_with_direct_views(steps, recorder), recorder)

@@ -19,6 +19,7 @@ class Outside(NamedTuple):
     given: tuple[str, ...]  # the tensors among its arguments
     foreign: bool  # whether it may have effects of its own, so that it must not be made twice
     reversible: bool  # whether nothing has been written to before it that the block did not make
+    options: str = ""  # its `transformer_options`, if they are those that the block was given
 
 
 class Form(NamedTuple):
