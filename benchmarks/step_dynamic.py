@@ -63,7 +63,7 @@ def start_comfyui() -> None:
 
 
 def usual_variants(name: str) -> list[str]:
-    replayed = ["bf16+replay", "w8a8_no_replay"] * (name in _BOUND_BY_PYTHON)
+    replayed = ["bf16+replay"] * (name in _BOUND_BY_PYTHON) + ["w8a8_no_replay"] * name.startswith("SD")
     attention = ["bf16+cudnn", "w8a8+exact", "w8a8+attention"] * (name in ATTENTION_TARGETS)
     return ["bf16", "w8a8", *replayed, *attention, "stock_int8"]
 

@@ -309,4 +309,5 @@ def test_a_capture_that_touches_the_host_is_refused_in_good_order(kind):
         captures.capture(work[kind])
     [launch] = captures.capture(lambda cut: x.copy_(x + 1))
     launch()
+    captures.release()
     assert x.tolist() == [2] * 8
