@@ -11,7 +11,7 @@ import torch
 from comfy.ldm.modules.attention import optimized_attention
 from torch import Tensor
 
-from comfyui_w8a8.nodes.host.fused.general import premises
+from comfyui_w8a8.nodes.host.fused.taping import premises
 from comfyui_w8a8.nodes.host.input_act import route_input_act
 from support.later_blocks import MossBlock
 

@@ -22,7 +22,7 @@ from comfyui_w8a8.nodes.attention import W8A8Attention
 from comfyui_w8a8.nodes.host import attention as ours
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.attention_state import SLOT, UNWRITTEN, Tracker, last_run
-from comfyui_w8a8.nodes.host.fused.general import heads, premises
+from comfyui_w8a8.nodes.host.fused.taping import heads, premises
 from comfyui_w8a8.nodes.host.replay import unit
 from comfyui_w8a8.ops import qk_rope, select
 from comfyui_w8a8.ops.attention import contest, int8, unwritten

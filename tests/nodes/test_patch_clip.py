@@ -17,7 +17,7 @@ from comfy.diffusers_convert import convert_text_enc_state_dict_v20
 from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfyui_w8a8.kernels.runtime.table import noise
-from comfyui_w8a8.nodes.host.fused import account, general, journal
+from comfyui_w8a8.nodes.host.fused import account, journal, taping
 from comfyui_w8a8.nodes.patch_clip import W8A8PatchCLIP
 from support import models
 from support.patching import gain, kernel_calls, layers, loading_by_hand
@@ -64,7 +64,7 @@ def patch(clip, **options):
 
 
 def test_an_encoder_stays_fused_however_many_prompts_it_has_seen(monkeypatch):
-    monkeypatch.setattr(general, "_SPARE_RECORDINGS", 1)
+    monkeypatch.setattr(taping, "_SPARE_RECORDINGS", 1)
     patched, sampled = patch(random_encoder("llama")), torch.nn.Module()
     journal.entry(sampled)
     for length in range(8, 14):

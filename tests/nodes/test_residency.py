@@ -19,7 +19,7 @@ import torch
 
 from comfyui_w8a8.kernels.runtime.memory import unrecorded
 from comfyui_w8a8.nodes.host import compat, residency
-from comfyui_w8a8.nodes.host.fused.general import verify
+from comfyui_w8a8.nodes.host.fused.taping import verify
 from comfyui_w8a8.nodes.host.layer import QLinear, revision_of
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.runner import Runner

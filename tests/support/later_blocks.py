@@ -11,7 +11,7 @@ from comfy.quant_ops import ck
 from torch import nn
 
 from comfyui_w8a8.kernels.quantize.prologue import situ_ref
-from comfyui_w8a8.nodes.host.fused.general import premises
+from comfyui_w8a8.nodes.host.fused.taping import premises
 
 premises.TRUSTED.append(f"{__name__}.")  # as it would be in comfy.ldm
 comfy.ops.INPUT_ACT_EAGER.setdefault("situ", situ_ref)

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfyui_w8a8.kernels.qk_rope import table as qk_rope
 from comfyui_w8a8.nodes.host import fused
-from comfyui_w8a8.nodes.host.fused import general
+from comfyui_w8a8.nodes.host.fused import taping
 from comfyui_w8a8.nodes.host.input_act import route_input_act
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.ops.eager import EagerRunner
@@ -154,7 +154,7 @@ def outcomes(block):
 def recordings():
     """A list that gets an item whenever a block is recorded."""
     made = []
-    with patching.replaced(general, "record", lambda real: lambda *args: made.append(None) or real(*args)):
+    with patching.replaced(taping, "record", lambda real: lambda *args: made.append(None) or real(*args)):
         yield made
 
 

@@ -1,6 +1,6 @@
 """Fused blocks: the work between a model's linear layers, moved into their quantizers and epilogues.
 
-This file finds the blocks, and `general/` fuses each from its own code. See docs/fusion.md.
+This file finds the blocks, and `taping/` fuses each from its own code. See docs/fusion.md.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from ..layer import QLinear
 from . import account as account
 from . import journal as journal
 from .block import fused_class
-from .general.premises import is_trusted
 from .stock import attributes, is_patched, stock_class
+from .taping.premises import is_trusted
 
 _BLOCK_LAYERS = 4  # an item of a list with this many linear layers is a block. An expert or a projection has fewer.
 _PLAIN_VALUES = (NoneType, bool, int, float, str, FunctionType, BuiltinFunctionType)

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from ..recording import recording
-from .general import GeneralForward
+from .taping import TapedForward
 
 
 def fused_class(stock: type[nn.Module]) -> type[nn.Module]:
     """A class for one kind of block, which passes for `stock`. Copies of a model keep their classes, and stay fused."""
     # Dynamo runs a frame that it has given up on eagerly, and would then trace the launches below it.
-    run = torch.compiler.disable(GeneralForward().run)
+    run = torch.compiler.disable(TapedForward().run)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the stock code itself, and a recording takes in the modules inside its block.

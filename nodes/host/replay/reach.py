@@ -15,8 +15,8 @@ from typing import Any
 
 from torch import nn
 
-from ..fused.general.premises import is_ours, is_trusted
 from ..fused.origin import origin
+from ..fused.taping.premises import is_ours, is_trusted
 
 # Their kernels run on torch's current stream, which is not true of every attention library.
 _LIBRARIES = frozenset(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import compat
-from ..fused.general.premises import is_ours
 from ..fused.origin import origin
+from ..fused.taping.premises import is_ours
 from ..layer import Revision
 from .reach import COMPILED, functions_in, reach_of
 

@@ -91,9 +91,7 @@ def test_a_blocks_replaced_forward_is_named(said):
 
     lines = said("flux", replaced)
     assert lines[0] == "W8A8: 2 of 3 blocks ran fused."
-    assert re.search(
-        r"1 SingleStreamBlock: .* in test_general_sampling.py has replaced their forward", "\n".join(lines)
-    )
+    assert re.search(r"1 SingleStreamBlock: .* in test_tape_sampling.py has replaced their forward", "\n".join(lines))
 
 
 def test_another_packs_code_is_named_by_its_folder():
@@ -118,13 +116,13 @@ def test_a_patch_that_lies_outside_its_nodes_class_is_traced_to_the_node(monkeyp
 
 @pytest.mark.parametrize(("answer", "reason"), [(int, "keep changing"), (lambda _: object(), "cannot be checked")])
 def test_a_patch_that_no_tape_can_follow_is_named(answer, reason, monkeypatch):
-    monkeypatch.setattr(fused.general, "_SPARE_RECORDINGS", 1)
+    monkeypatch.setattr(fused.taping, "_SPARE_RECORDINGS", 1)
     block, arguments, _ = unseen.build("flux_single")
     model, steps = torch.nn.ModuleList([block]), itertools.count()
     fused.apply(model)
     options = {"patches": {"attn1_patch": [lambda *_, **__: {"step": answer(next(steps))}]}}
     unseen.assert_same(block, arguments, {"transformer_options": options}, calls=6)
-    assert re.search(f"{reason}, with .* in test_general_sampling.py at work", fused.account.lines(model)[1])
+    assert re.search(f"{reason}, with .* in test_tape_sampling.py at work", fused.account.lines(model)[1])
 
 
 @pytest.mark.parametrize("family", ["ltx", "sdxl"])

@@ -41,7 +41,7 @@ def _is_captured(objects: list[Any]) -> bool:
     return any(isinstance(x, Tensor) and is_capturing(x.device) for x in objects)
 
 
-class GeneralForward:
+class TapedForward:
     """Runs blocks of one kind. Returns NotImplemented where their own forward has to."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from comfyui_w8a8.kernels.qk_rope import table
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused, layer
-from comfyui_w8a8.nodes.host.fused.general import heads, premises
+from comfyui_w8a8.nodes.host.fused.taping import heads, premises
 from comfyui_w8a8.ops.weights import LowRank
 from support import blocks, models, patching, unseen
 from support.toy_block import TOKENS, WIDTH, Block, inputs

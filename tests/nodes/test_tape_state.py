@@ -10,7 +10,7 @@ from comfy.ldm.modules import attention
 from torch import nn
 
 from comfyui_w8a8.nodes.host import fused
-from comfyui_w8a8.nodes.host.fused.general import premises
+from comfyui_w8a8.nodes.host.fused.taping import premises
 from support import blocks, models, unseen
 from support.toy_block import Block, inputs
 

@@ -197,7 +197,7 @@ def test_a_childs_replaced_forward():
     block.cross_attn.forward = types.MethodType(forward, block.cross_attn)
     assert counts(assert_same(block, arguments, {"transformer_options": {}})) == (4, 1, 2, 2, 2)
     [outcome] = outcomes(block)
-    assert outcome.visitors == ("test_a_childs_replaced_forward in test_general_fusion.py",)
+    assert outcome.visitors == ("test_a_childs_replaced_forward in test_tape_fusion.py",)
 
 
 def test_minimax_given_its_attention(monkeypatch):
@@ -232,7 +232,7 @@ def test_loras_and_float_layers():
 @pytest.mark.parametrize("name", ["ltx", "moss_reference", "minimax"])
 def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
     from comfyui_w8a8.nodes.host import layer
-    from comfyui_w8a8.nodes.host.fused.general import rules
+    from comfyui_w8a8.nodes.host.fused.taping import rules
 
     block, arguments, keywords = unseen.build(name)
     fused.apply(block)

@@ -21,7 +21,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 from comfyui_w8a8.nodes.host import fused
-from comfyui_w8a8.nodes.host.fused.general import premises, rules
+from comfyui_w8a8.nodes.host.fused.taping import premises, rules
 from support import blocks, models, unseen
 from support.toy_block import TOKENS, WIDTH, Block, inputs
 from support.unseen import assert_same, outcomes
@@ -327,7 +327,7 @@ def test_nothing_is_recorded_while_a_cuda_graph_is_captured(calls, monkeypatch):
     fused.apply(block)
     for _ in range(calls):
         unseen.call(block, arguments, keywords)
-    monkeypatch.setattr(fused.general, "is_capturing", lambda _: True)
+    monkeypatch.setattr(fused.taping, "is_capturing", lambda _: True)
     with unseen.recordings() as made:
         assert bool(assert_same(block, arguments, keywords)["norms"]) == bool(calls)
     assert not made
