@@ -80,7 +80,7 @@ def test_every_style_of_encoder_runs_on_the_kernels(kind):
     with kernel_calls() as calls:
         result = encode(patched)
     assert len(layers(patched.patcher)) >= 12
-    assert all(calls[name] for name in layers(patched.patcher))  # fusion's first call compares, and so repeats some
+    assert all(calls[name] for name in layers(patched.patcher))
     assert 0 < models.relative_error(result, reference) < 0.05
     assert torch.equal(encode(clip), reference)
 

@@ -14,6 +14,7 @@ import comfy.sd
 import torch
 
 from comfyui_w8a8.nodes.host import residency
+from comfyui_w8a8.nodes.host.fused.taping import verify
 from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.nodes.patch import W8A8Patch
 from comfyui_w8a8.ops.eager import EagerRunner
@@ -77,7 +78,10 @@ def replaced(owner, name, wrap):
 
 @contextlib.contextmanager
 def kernel_calls():
-    """Counts the calls that reach a quantized kernel, by layer name and by `(name, fused activation)`."""
+    """Counts the calls that reach a quantized kernel, by layer name and by `(name, fused activation)`.
+
+    Those that fusion repeats to check itself are left out, since it does that only once in a process.
+    """
     calls = collections.Counter()
 
     def counting(run):
@@ -97,7 +101,19 @@ def kernel_calls():
 
         return counted
 
-    with replaced(EagerRunner, "run", counting), replaced(EagerRunner, "run_plain", counting_plain):
+    def uncounted(peeked):
+        def peek(x):
+            before, value = calls.copy(), peeked(x)
+            calls.subtract(calls - before)
+            return value
+
+        return peek
+
+    with (
+        replaced(EagerRunner, "run", counting),
+        replaced(EagerRunner, "run_plain", counting_plain),
+        replaced(verify, "peeked", uncounted),
+    ):
         yield calls
 
 
