@@ -156,8 +156,8 @@ def evicted_bytes(layer: torch.nn.Module) -> Tensor | None:
     state = layer.__dict__
     if None in (_pins, _buffers) or state.get("_v_signature", True) is not None or "_prefetch" in state:
         return None
-    if state.get("bias_lowvram_function", True) is not None:  # the buffer holds the bias without its patch
-        return None
+    if layer.bias is not None and state.get("bias_lowvram_function", True) is not None:
+        return None  # the buffer holds the bias without its patch
     return next((pin for pool in _PIN_POOLS if (pin := _pins.get_pin(layer, pool)) is not None), None)
 
 

@@ -121,6 +121,18 @@ def test_a_copy_of_a_weight_that_has_since_changed_is_not_used(streamed):
 
 
 @on_cpu
+def test_a_layer_without_a_bias_is_prefetched_from_its_pinned_buffer(monkeypatch):
+    offload_to_card(monkeypatch)
+    monkeypatch.setattr(PageTable, "room", 0)
+    model = paged(patch(models.load("flux2")), monkeypatch)
+    comfy.model_management.load_models_gpu([model])
+    layer = model.get_model_object(LINEAR)
+    expected, casts = layer(X), quantized_casts(monkeypatch)
+    residency.prefetch([layer], CARD, 1 << 30)
+    assert layer.bias is None and torch.equal(layer(X), expected) and not casts()
+
+
+@on_cpu
 @pytest.mark.parametrize("share", [1.0, 0.5])
 def test_dynamic_vram_casts_only_what_is_neither_in_its_pages_nor_prefetched(share, monkeypatch):
     model = patch(flux())
