@@ -6,7 +6,8 @@ that `prefetch` started, out of dynamic VRAM's pages, from a copy made now, or f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class _Copy(NamedTuple):
 
 
 _prefetched: dict[Layer, _Copy] = {}
+_kept: dict[Layer, dict[torch.dtype, Loan]] = {}
 
 
 def is_resident(layer: Layer, x: Tensor) -> bool:
@@ -60,6 +62,31 @@ def is_resident(layer: Layer, x: Tensor) -> bool:
 
 def acquire(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
     """The layer's `QuantWeight` and bias on `device`, for kernels on the current stream and input of `dtype`."""
+    if layer not in _kept:
+        return _fetch(layer, device, dtype)
+    loans = _kept[layer]
+    if dtype not in loans:
+        _give_back(loans)
+        loans[dtype] = _fetch(layer, device, dtype)
+    return *loans[dtype][:2], None
+
+
+@contextmanager
+def keeping(layer: Layer) -> Iterator[None]:
+    """The layer's calls share one loan. No other weight may be fetched meanwhile."""
+    _kept[layer] = {}
+    try:
+        yield
+    finally:
+        _give_back(_kept.pop(layer))
+
+
+def _give_back(loans: dict[torch.dtype, Loan]) -> None:
+    while loans:
+        release(loans.popitem()[1])
+
+
+def _fetch(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
     if not layer.bias_function:
         copy = _prefetched.pop(layer, None)
         if copy is not None and _is_current(copy, layer, device):

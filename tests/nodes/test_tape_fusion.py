@@ -2,6 +2,7 @@
 
 import types
 from collections import Counter
+from unittest import mock
 
 import comfy.ops
 import pytest
@@ -12,7 +13,7 @@ from comfy.text_encoders import t5
 from torch import nn
 
 from comfyui_w8a8.kernels.runtime.table import noise
-from comfyui_w8a8.nodes.host import fused
+from comfyui_w8a8.nodes.host import fused, layer, residency
 from comfyui_w8a8.ops.eager import EagerRunner
 from comfyui_w8a8.ops.weights import LowRank
 from support import blocks, models, patching, unseen
@@ -220,33 +221,51 @@ def test_loras_and_float_layers():
     fused.apply(block)
     assert counts(assert_same(block, arguments, keywords))[:4] == (2, 1, 2, 2)
     before = unseen.call(block, arguments, keywords).result
-    for seed, layer in enumerate(unseen.layers(block).values()):
-        factors = noise(16, layer.in_features, seed=seed), noise(layer.out_features, 16, seed=seed)
-        layer.set_side(LowRank(*(0.05 * factor.to(blocks.DEVICE) for factor in factors)))
+    for seed, each in enumerate(unseen.layers(block).values()):
+        factors = noise(16, each.in_features, seed=seed), noise(each.out_features, 16, seed=seed)
+        each.set_side(LowRank(*(0.05 * factor.to(blocks.DEVICE) for factor in factors)))
     block.attn1.q_norm.weight_function = [lambda weight: weight * 2]
     block.ff.net[2].weight_function = [lambda weight: -weight]
     assert_same(block, arguments, keywords)
     assert models.relative_error(unseen.call(block, arguments, keywords).result, before) > 0.1
 
 
-@pytest.mark.parametrize("name", ["ltx", "moss_reference", "minimax"])
+@pytest.mark.parametrize("name", [*unseen.CASES, "minimax"])
 def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
-    from comfyui_w8a8.nodes.host import layer
-    from comfyui_w8a8.nodes.host.fused.taping import rules
-
+    """Also where its layer runs once for each range of tokens."""
     block, arguments, keywords = unseen.build(name)
     fused.apply(block)
-    away, fetched, acquire = [], Counter(), layer.acquire
-    monkeypatch.setattr(rules.compat, "is_paged", lambda _: bool(away))
-    monkeypatch.setattr(rules.compat, "evicted_bytes", lambda _: torch.zeros(1))
-    assert_same(block, arguments, keywords)  # its tape, made with all weights at hand, may run a layer for each range
-    away.append(True)
-    monkeypatch.setattr(layer, "is_resident", lambda *_: False)
-    monkeypatch.setattr(layer, "acquire", lambda module, *rest: fetched.update([module]) or acquire(module, *rest))
     assert_same(block, arguments, keywords)
-    fetched.clear()
-    assert unseen.call(block, arguments, keywords).work["norms"]
-    assert fetched == Counter(unseen.layers(block).values())
+    resident, events, fetch = unseen.call(block, arguments, keywords), [], residency._fetch
+
+    def lend(module, *rest):
+        events.append(module)
+        return *fetch(module, *rest)[:2], lambda: events.append(module)
+
+    monkeypatch.setattr(layer, "is_resident", lambda *_: False)
+    monkeypatch.setattr(residency, "_fetch", lend)
+    offloaded = unseen.call(block, arguments, keywords)
+    assert offloaded.work == resident.work and torch.equal(offloaded.result, resident.result)
+    assert events[::2] == events[1::2]  # each is given back before the next is fetched
+    assert Counter(events[::2]) == Counter(unseen.layers(block).values())
+
+
+def test_a_kept_weight_is_given_back_when_its_block_fails(monkeypatch):
+    block, arguments, keywords = unseen.build("minimax")
+    fused.apply(block)
+    assert_same(block, arguments, keywords)
+    lent, fetch, runner = [], residency._fetch, block.attn.out_proj.runner
+
+    def lend(module, *rest):
+        lent.append(module)
+        return *fetch(module, *rest)[:2], lent.pop
+
+    monkeypatch.setattr(layer, "is_resident", lambda *_: False)
+    monkeypatch.setattr(residency, "_fetch", lend)
+    monkeypatch.setattr(runner, "run", mock.Mock(side_effect=[None, torch.OutOfMemoryError]))
+    with pytest.raises(torch.OutOfMemoryError):
+        unseen.call(block, arguments, keywords)
+    assert not lent and not residency._kept
 
 
 @pytest.mark.parametrize("name", ["ltx", "anima", "moss", "qwen_reference"])

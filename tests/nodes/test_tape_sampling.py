@@ -22,7 +22,7 @@ from support import blocks, models, patching, simulated_card, unseen
 def pair(family):
     """Fused and unfused, in weight-only INT8 and float32, where they agree to the last digits."""
     source = models.load(family, torch.float32)
-    return tuple(patching.patch(source, scheme="int8_weight", fuse_blocks=on) for on in (True, False))
+    return tuple(patching.patch(source, scheme="int8_weight", fuse_blocks=on, replay=False) for on in (True, False))
 
 
 @pytest.fixture
@@ -176,3 +176,18 @@ def test_under_dynamic_vram_with_a_lora(room, monkeypatch, inference_mode):
         assert [block.gains for block in fused.account.blocks(model.model)] == [(2, 1, 3, 3, 2)] * 2
     finally:
         comfy.model_management.unload_all_models()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="simulates a card; test_patch_memory.py uses the real one")
+def test_streamed_weights_are_fused_like_resident_ones(monkeypatch, inference_mode):
+    """MiniMax adds its residuals by range. On a GPU, any difference shows in the bits."""
+    model = patching.patch(models.load("minimax"), replay=False)
+    expected = models.sample(model, "minimax")
+    simulated_card.offload_to_card(monkeypatch)
+    monkeypatch.setattr(simulated_card.PageTable, "room", 0)
+    try:
+        assert torch.equal(models.sample(simulated_card.paged(model, monkeypatch), "minimax"), expected)
+    finally:
+        comfy.model_management.unload_all_models()
+    gains = [block.gains for block in fused.account.blocks(model.model) if block.name == "DiTBlock"]
+    assert gains == [(2, 2, 6, 0, 0)] * 2

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...layer import QLinear
 from .. import journal
 from ..stock import stock_class
+from .fetching import with_weights_kept
 from .in_place import with_sums_in_place
 from .interception import intercepting
 from .premises import Bindings, Layout, model_globals, state_of
@@ -142,7 +143,7 @@ def record(
         visitors = tuple(sorted(session.visitors))
         tape, outcome = None, journal.Outcome(visitors=visitors, unfused=bindings.fault or recorder.fault)
         if outcome.unfused is None:
-            steps = with_sums_in_place(simplified(recorder, uses), recorder, uses)
+            steps = with_weights_kept(with_sums_in_place(simplified(recorder, uses), recorder, uses), recorder)
             source = source_of(steps, returned, uses, session.last_patch)
             tape = function_of(source, recorder.constants | places)
             outcome = journal.Outcome(tuple(sorted(session.gains.items())), visitors, tuple(distrusted.values()))

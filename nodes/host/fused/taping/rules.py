@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from .....ops.feed import as_rows
-from ... import compat
 from . import head_rules
 from .heads import Heads
 from .pending import (
@@ -249,7 +248,7 @@ def _sink(session: Deferrer, y: Any, gate: Any, residual: Any, out: Any = None) 
     terms, shape = _current(y) if gate is None else _times(y, gate), y.shape
     if out is not None and len(terms) == 1 and not _has_rows(out):  # one launch for each batch item beats two copies
         length = terms[0].tokens // shape[0]
-        if len(shape) == 3 and shape[0] <= MOST_TERMS and not _is_streamed(session, terms[0]):
+        if len(shape) == 3 and shape[0] <= MOST_TERMS:
             terms = [terms[0].cut(first, first + length) for first in range(0, terms[0].tokens, length)]
     result = multiply(terms, residual, out)
     y.cell.spent = True
@@ -415,17 +414,6 @@ def _transpose(function: Any, session: Deferrer, x: Any, *axes: Any) -> Pending:
     return x.cell.view(swap(x.shape), swapped=not x.swapped)  # type: ignore[no-any-return]
 
 
-def _is_streamed(session: Deferrer, term: Product) -> bool:
-    return session.recorder.premise(_copies_its_weight, term.layer, term.source.x.device)
-
-
-def _copies_its_weight(layer: Any, device: torch.device) -> bool:
-    """Whether each run of the layer does, so that it must not run once for each range."""
-    if compat.is_paged(layer):
-        return compat.evicted_bytes(layer) is not None
-    return bool(layer.quant.codes.device != device)
-
-
 def _getitem(session: Deferrer, x: Any, index: Any) -> Any:
     """A range along one axis of tokens. An empty one is a plain tensor."""
     index = index if type(index) is tuple else (index,)
@@ -445,8 +433,6 @@ def _getitem(session: Deferrer, x: Any, index: Any) -> Any:
         raise Unfit
     if start >= stop:
         return step(torch.empty, (*shape[:axis], 0, *shape[axis + 1 :]), dtype=x.dtype, device=x.device)
-    if kind is Product and _is_streamed(session, x.cell.terms[0]):
-        raise Unfit
     inner = math.prod(shape[axis + 1 : -1])
     span = Span(math.prod(shape[:axis]), shape[axis] * inner, start * inner, stop * inner)
     if 2 * span.items > MOST_TERMS:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...residency import keeping
 from .signature import describe_result
 
 
@@ -42,6 +43,7 @@ class Step(NamedTuple):
     forms: tuple[Form | None, ...] = ()  # of what it makes
     base: Form | None = None  # of its first argument, if it only makes views of that
     outside: Outside | None = None
+    keeps: str = ""  # a layer whose weight is fetched once for this step and those next to it
 
 
 Log = list[tuple[list[Tensor], Any]]
@@ -79,8 +81,11 @@ def needed(steps: Sequence[Step], live: set[str]) -> list[tuple[Step, set[str]]]
 
 def source_of(steps: Sequence[Step], result: str, uses: set[str], last_patch: Step | None) -> str:
     """Up to `last_patch`, foreign calls are logged, so that the block can start again without repeating them."""
-    lines, logging, complete = [], last_patch is not None, True
+    lines, logging, complete, kept = [], last_patch is not None, True, ""
     for step, dead in needed(steps, uses):
+        if step.keeps and step.keeps != kept:
+            lines.append(f"with keeping({step.keeps}):")
+        kept, indent = step.keeps, "    " * bool(step.keeps)
         call = f"{step.function}({', '.join(step.arguments)})"
         if (outside := step.outside) is not None:
             logging = logging and step is not last_patch
@@ -88,11 +93,11 @@ def source_of(steps: Sequence[Step], result: str, uses: set[str], last_patch: St
             restartable = complete and outside.reversible
             call = f"checked({call}, {outside.expected}, [{given}], objects, {log}, {logging}, {restartable})"
             complete = complete and (logging or not outside.foreign)
-        lines.append(f"{step.target} = {call}" if step.target else call)
+        lines.append(indent + (f"{step.target} = {call}" if step.target else call))
         if step is last_patch:
             lines.append("log.clear()")
         if dead:
-            lines.append(f"del {', '.join(sorted(dead))}")
+            lines.append(f"{indent}del {', '.join(sorted(dead))}")
     return "\n    ".join(["def tape(objects, modules, log):", *lines, f"return {result}"])
 
 
@@ -103,6 +108,6 @@ def _compiled(source: str) -> CodeType:
 
 def function_of(source: str, constants: dict[str, Any]) -> Callable[[list[Any], list[Any], Log], Any]:
     """The source is made of our own names and punctuation alone. Every value, text too, is one of `constants`."""
-    namespace: dict[str, Any] = constants | {"checked": checked}
+    namespace: dict[str, Any] = constants | {"checked": checked, "keeping": keeping}
     exec(_compiled(source), namespace)  # noqa: S102
     return namespace["tape"]  # type: ignore[no-any-return]

@@ -256,16 +256,16 @@ def multiply(terms: Sequence[Product], residual: Tensor | None = None, out: Tens
     added = outs if residual is out else [None] * len(terms) if residual is None else split_like(residual, terms)
     parts = zip(terms, added, outs, strict=True)
     calls = [(term.source.feed(), step(Sink, term.gate, before, after)) for term, before, after in parts]
-    return step(_run_all, first.layer, calls, out, writes=writes)
+    return step(run_all, first.layer, calls, out, writes=writes)
 
 
 def multiply_into(terms: Sequence[Product], out: Tensor, whole: Tensor) -> None:
     """Write to `out`, which is some rows of `whole`. A tape keeps this only if `whole` is used."""
     parts = zip(terms, [out] if len(terms) == 1 else split_like(out, terms), strict=True)
     calls = [(term.source.feed(), step(Sink, term.gate, None, rows)) for term, rows in parts]
-    step(_run_all, terms[0].layer, calls, whole)
+    step(run_all, terms[0].layer, calls, whole)
 
 
-def _run_all(layer: QLinear, calls: list[tuple[Feed, Sink]], out: Tensor) -> Tensor:
+def run_all(layer: QLinear, calls: list[tuple[Feed, Sink]], out: Tensor) -> Tensor:
     layer.run_all(calls)
     return out
