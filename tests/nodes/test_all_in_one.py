@@ -145,4 +145,4 @@ def test_what_the_model_predicts_is_saved(marks, sdxl, folder):
     saved, _ = save(folder, model, vae=vae)
     result = stock(saved)[0].model
     assert result.model_type == model.model.model_type != comfy.model_base.ModelType.EPS
-    torch.testing.assert_close(result.model_sampling.sigmas, model.model.model_sampling.sigmas)
+    torch.testing.assert_close(result.model_sampling.sigmas.cpu(), model.model.model_sampling.sigmas.cpu())

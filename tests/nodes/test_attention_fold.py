@@ -43,7 +43,7 @@ def seen(monkeypatch):
 
     def counted(name, launch):
         def run(*operands):
-            counts[name + " in a graph" * device.is_capturing(DEVICE)] += 1
+            counts[name + " in a graph" * getattr(device.own_capture, "active", False)] += 1
             return launch(*operands)
 
         return run
@@ -284,7 +284,6 @@ def test_a_run_has_the_same_bits_and_the_same_account(seen, family):
     assert (seen["folded"], seen["written"]) == (6, 4)  # the guard sees the first step
 
 
-@pytest.mark.gpu
 def test_replay_captures_the_fold(seen, monkeypatch, caplog):
     always_replay(monkeypatch)
     monkeypatch.setattr(unit, "_known", weakref.WeakKeyDictionary())

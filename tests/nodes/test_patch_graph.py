@@ -92,7 +92,8 @@ def test_a_cuda_graph_replays_layers_and_their_loras():
     mlp = patched.get_model_object("diffusion_model.double_blocks.0.img_mlp")
     for tokens in (1, 300):
         x = torch.randn(1, tokens, 256, device="cuda", dtype=torch.bfloat16)
-        mlp(x)
+        for _ in range(2):  # the first call checks the fusion, and the second records it
+            mlp(x)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             y = mlp(x)
