@@ -19,7 +19,7 @@ from ...ops.schemes import dequantize
 from ...ops.weights import TENSOR_FIELDS, LowRank, QuantWeight, WeightFormat
 from .compat import RUNTIME_STATE
 from .layout import LayerTag, is_wrapped, unwrap, wrap
-from .residency import acquire, acquire_float, is_resident, release
+from .residency import acquire, acquire_float, is_resident, keeping, release
 
 
 class Revision:
@@ -137,17 +137,9 @@ class QLinear(torch.nn.Module, comfy.ops.CastWeightBiasOp):  # type: ignore[misc
 
     def run_all(self, calls: Sequence[tuple[Feed, Sink]]) -> None:
         """`run` for each pair, with the weight fetched once. The results are in the sinks' `out`."""
-        x = calls[0][0].x
-        if is_resident(self, x) or self._needs_float(x):
+        with keeping(self):
             for feed, sink in calls:
                 self.run(feed, sink)
-            return
-        loan = acquire(self, x.device, x.dtype)
-        try:
-            for feed, sink in calls:
-                self.runner.run(feed, loan[0], loan[1], self.tag.side, sink)
-        finally:
-            release(loan)
 
     def _needs_float(self, x: Tensor) -> bool:
         return bool(self.weight_function) or (x.requires_grad and torch.is_grad_enabled())

@@ -74,6 +74,9 @@ def acquire(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
 @contextmanager
 def keeping(layer: Layer) -> Iterator[None]:
     """The layer's calls share one loan. No other weight may be fetched meanwhile."""
+    if layer in _kept:
+        yield
+        return
     _kept[layer] = {}
     try:
         yield

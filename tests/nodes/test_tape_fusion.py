@@ -230,13 +230,9 @@ def test_loras_and_float_layers():
     assert models.relative_error(unseen.call(block, arguments, keywords).result, before) > 0.1
 
 
-@pytest.mark.parametrize("name", [*unseen.CASES, "minimax"])
-def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
-    """Also where its layer runs once for each range of tokens."""
-    block, arguments, keywords = unseen.build(name)
-    fused.apply(block)
-    assert_same(block, arguments, keywords)
-    resident, events, fetch = unseen.call(block, arguments, keywords), [], residency._fetch
+def offloaded_loans(monkeypatch):
+    """Offloads every layer. The list gets a layer when its weight is fetched, and again when it is given back."""
+    events, fetch = [], residency._fetch
 
     def lend(module, *rest):
         events.append(module)
@@ -244,7 +240,20 @@ def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
 
     monkeypatch.setattr(layer, "is_resident", lambda *_: False)
     monkeypatch.setattr(residency, "_fetch", lend)
+    return events
+
+
+@pytest.mark.parametrize("name", [*unseen.CASES, "minimax"])
+def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
+    """Also where its layer runs once for each range of tokens."""
+    block, arguments, keywords = unseen.build(name)
+    fused.apply(block)
+    assert_same(block, arguments, keywords)
+    resident, events = unseen.call(block, arguments, keywords), offloaded_loans(monkeypatch)
+    assert_same(block, arguments, keywords)
+    events.clear()
     offloaded = unseen.call(block, arguments, keywords)
+    assert offloaded.work["activations" if name == "t5" else "norms"]  # no norm of T5 is fused
     assert offloaded.work == resident.work and torch.equal(offloaded.result, resident.result)
     assert events[::2] == events[1::2]  # each is given back before the next is fetched
     assert Counter(events[::2]) == Counter(unseen.layers(block).values())
@@ -254,18 +263,11 @@ def test_a_kept_weight_is_given_back_when_its_block_fails(monkeypatch):
     block, arguments, keywords = unseen.build("minimax")
     fused.apply(block)
     assert_same(block, arguments, keywords)
-    lent, fetch, runner = [], residency._fetch, block.attn.out_proj.runner
-
-    def lend(module, *rest):
-        lent.append(module)
-        return *fetch(module, *rest)[:2], lent.pop
-
-    monkeypatch.setattr(layer, "is_resident", lambda *_: False)
-    monkeypatch.setattr(residency, "_fetch", lend)
-    monkeypatch.setattr(runner, "run", mock.Mock(side_effect=[None, torch.OutOfMemoryError]))
+    events = offloaded_loans(monkeypatch)
+    monkeypatch.setattr(block.attn.out_proj.runner, "run", mock.Mock(side_effect=[None, torch.OutOfMemoryError]))
     with pytest.raises(torch.OutOfMemoryError):
         unseen.call(block, arguments, keywords)
-    assert not lent and not residency._kept
+    assert events[::2] == events[1::2] and not residency._kept
 
 
 @pytest.mark.parametrize("name", ["ltx", "anima", "moss", "qwen_reference"])
