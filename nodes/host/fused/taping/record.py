@@ -16,7 +16,7 @@ from .fetching import with_weights_kept
 from .in_place import with_sums_in_place
 from .interception import intercepting
 from .premises import Bindings, Layout, model_globals, state_of
-from .recorder import Recorder
+from .recorder import Recorder, weight_form
 from .session import Session
 from .signature import (
     EVERY_KEY,
@@ -37,7 +37,7 @@ from .tape import Log, function_of, source_of
 class Recording:
     layout: Layout
     bindings: Bindings
-    premises: dict[tuple[Any, ...], Any]
+    weights: dict[tuple[int, str, str], Any]
     aliases: dict[int, list[bool]]  # for each input that is written to, the tensors that share its memory
     outcome: journal.Outcome
     tape: Callable[[list[Any], list[Any], Log], Any] | None  # None if the block has to run its own forward
@@ -48,8 +48,8 @@ class Recording:
         modules = self.layout.match(block)
         if modules is None or not self.bindings.hold():
             return None
-        for (test, index, args), result in self.premises.items():
-            if test(modules[index], *args) != result:
+        for (index, table, name), form in self.weights.items():
+            if weight_form(modules[index], table, name) != form:
                 return None
         return modules if all(_aliases(objects, index) == same for index, same in self.aliases.items()) else None
 
@@ -151,5 +151,5 @@ def record(
         aliases = {index: _aliases(objects, index) for index in written}
         # A refusal is made anew in each run, so that each fuses the same calls.
         run = journal.runs.count if tape is None or session.relies_on_visitors else None
-        recording = Recording(layout, bindings, recorder.premises, aliases, outcome, tape, run)
+        recording = Recording(layout, bindings, recorder.weights, aliases, outcome, tape, run)
         return result, recording, reads, read

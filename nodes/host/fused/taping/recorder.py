@@ -80,7 +80,7 @@ class Recorder(OwnMode):
     def __init__(self, modules: list[nn.Module], watcher: Watcher, objects: list[Any], options: list[Any]) -> None:
         self.steps: list[Step] = []
         self.constants: dict[str, Any] = {}
-        self.premises: dict[tuple[Any, ...], Any] = {}  # (function, a module's index, further arguments): its result
+        self.weights: dict[tuple[int, str, str], Any] = {}  # the form of each that is used, by module, table and name
         self.fault: str | None = None  # why no tape can be made
         self.from_model = False  # whether the operations that arrive now are the model's, not the session's
         self.watcher = watcher
@@ -120,12 +120,6 @@ class Recorder(OwnMode):
 
     def spoil(self, reason: str) -> None:
         self.fault = self.fault or reason
-
-    def premise(self, test: Callable[..., Result], module: nn.Module, *args: Any) -> Result:
-        """`test(module, *args)`, which the tape then depends on."""
-        with unwatched():
-            result = self.premises[test, self._indices[id(module)], args] = test(module, *args)
-        return result
 
     def holds(self, module: nn.Module) -> bool:
         return id(module) in self._indices
@@ -191,7 +185,8 @@ class Recorder(OwnMode):
             return f"modules[{self._indices[id(value)]}]"
         if id(value) in self._state:
             index, table, name = self._state[id(value)]
-            self.premise(_form_of, self._modules[index], table, name)
+            with unwatched():
+                self.weights[index, table, name] = weight_form(self._modules[index], table, name)
             return f"modules[{index}].{table}[{self.constant(name)}]"
         return self._build(value, uses)
 
@@ -316,6 +311,6 @@ def _contents(value: dict[Any, Any]) -> list[Any]:
     return [(key, id(item)) for key, item in dict.items(value)]
 
 
-def _form_of(module: nn.Module, table: str, name: str) -> Any:
+def weight_form(module: nn.Module, table: str, name: str) -> Any:
     tensor = getattr(module, table).get(name)
     return None if tensor is None else (type(tensor), tensor.shape, tensor.dtype, tensor.device)
