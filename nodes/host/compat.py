@@ -23,7 +23,7 @@ RUNTIME_STATE = re.compile(
     r"_v|_v_(signature|weight|bias|block|block_faulted)|_pins|_pin_state|_prefetch|_comfy_graph|seed_key"
     r"|(weight|bias)(_lowvram)?_function|comfy_patched_weights|prev_comfy_cast_weights|_compiled_call_impl"
     r"|model_loaded_weight_memory|model_offload_buffer_memory|model_lowvram|lowvram_patch_counter"
-    r"|current_weight_patches_uuid|dynamic_(vbars|pins|patchers)|w8a8_(patches|revision)"
+    r"|current_weight_patches_uuid|dynamic_(vbars|pins|patchers)|w8a8_(loans|patches|revision)"
 )
 """The attributes that ComfyUI and this pack hang on a module while it is in use. They are no part of the model."""
 GROUP_STATE = frozenset({"_v", "_v_weight"})
@@ -164,6 +164,28 @@ def evicted_bytes(layer: torch.nn.Module) -> Tensor | None:
 def read_bytes(layer: Any, buffer: Tensor) -> list[Any]:
     """The weight and the bias, as views of a copy of `evicted_bytes(layer)`."""
     return _buffers.interpret_gathered_like([layer.weight, layer.bias], buffer)  # type: ignore[no-any-return]
+
+
+def can_lend() -> bool:
+    return None not in (_pins, _buffers)
+
+
+def gathered_size(layer: Any) -> int:
+    """Of the buffer that `read_bytes` takes."""
+    return int(_buffers.vram_aligned_size([layer.weight, layer.bias]))
+
+
+def lend_pin(layer: Any, buffer: Tensor) -> bool:
+    """Have a paged layer uploaded from `buffer`. It is in none of ComfyUI's lists, so it is never freed or reused."""
+    pins = layer.__dict__.setdefault("_pins", {}) if "_v" in layer.__dict__ else None
+    if pins is None or any("pin" in pins.get(pool, ()) for pool in _PIN_POOLS):
+        return False
+    pins[_PIN_POOLS[0]] = {"pin": buffer, "registered": True}
+    return True
+
+
+def take_pin_back(layer: Any) -> None:
+    del layer.__dict__["_pins"][_PIN_POOLS[0]]
 
 
 def forget_pages(patcher: Any, layer: Any) -> None:

@@ -33,6 +33,7 @@ from .exporting import ExportingPatcher
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, revision_of
 from .layout import unwrap
+from .lending import Loans
 from .lora.branches import SortedPatches, patched_shape, same_patches, side_bytes, sort_patches
 from .lora.hooks import HookingPatcher, unhook_other_encoders
 from .lora.merging import patched_float
@@ -42,6 +43,7 @@ from .lora.state import AppliedPatches
 _SMALLEST_BUDGET = 0.1
 # CUDA stages smaller copies inside the command stream, so pinning gains them nothing.
 _PIN_FROM_BYTES = 64 * 1024
+_EVERYTHING = 1e30
 
 
 class _Backup(NamedTuple):
@@ -137,7 +139,24 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
         with self._hiding_patches() as patches:
             self.applied.set_patches(self, patches)
             self.applied.host_state = dict(patches.host), self._host_settings()
-            return super().load(*args, **kwargs)
+            loaded = super().load(*args, **kwargs)
+        if self.is_dynamic() and compat.can_lend():
+            self._loans.lend(self.model)
+        return loaded
+
+    @property
+    def _loans(self) -> Loans:
+        loans: Loans = self.model.__dict__.setdefault("w8a8_loans", Loans())
+        return loans
+
+    def unregister_inactive_pins(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
+        freed = super().unregister_inactive_pins(ram_to_unload, *args, **kwargs)
+        return freed + self._loans.unpin(ram_to_unload - freed)
+
+    def partially_unload_ram(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
+        if ram_to_unload >= _EVERYTHING:  # a lesser request is for RAM, and taking a loan back frees none
+            self._loans.take_back()
+        return super().partially_unload_ram(ram_to_unload, *args, **kwargs)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         replay.release(self.model)

@@ -13,7 +13,7 @@ from ...ops.convert.layers import Placement
 from ...ops.convert.options import Options
 from ...ops.convert.pipeline import Conversion
 from ...ops.convert.report import Report
-from . import reuse
+from . import compat, lending, reuse
 from .carry_over import carry_over, check_order
 from .copy_tree import clone_onto, copy_tree, make_pristine
 from .files.misreading import source_warnings
@@ -85,7 +85,9 @@ def convert_layers(
     """The replacement for each layer that is quantized, and the report. `leave` is called with each other layer."""
     layers, dtype = linears(patcher.model), compute_dtype(patcher)
     device, progress = conversion_device(conversion.workspace_bytes), Progress(len(conversion.plans))
-    replacements: dict[torch.nn.Module, torch.nn.Module] = {}
+    replacements: dict[torch.nn.Module, Any] = {}
+    lends = patcher.is_dynamic() and patcher.offload_device.type == "cpu" and compat.can_lend()
+    gathered = set(conversion.pending if lends else ())
     with conversion.reading_ahead(device, may_pin()):
         for name, plan in conversion.plans.items():
             progress.step()
@@ -93,6 +95,9 @@ def convert_layers(
             if plan.format is None:
                 leave(layer)
             else:
-                weight, bias = conversion.weight(name, device), None if layer.bias is None else decoded(layer.bias)
+                weight = conversion.weight(name, device, stay=name in gathered)
+                bias = None if layer.bias is None else decoded(layer.bias)
                 replacements[layer] = QLinear(name, weight, bias, dtype, plan.backend, conversion.options.situ)
+                if name in gathered:
+                    lending.gather(replacements[layer])
     return replacements, conversion.finish(lambda name: weight_bytes(layers[name]))

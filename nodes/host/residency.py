@@ -39,8 +39,12 @@ class _Copy(NamedTuple):
     revision: int
 
 
+_AHEAD_BYTES = 3 << 27  # about one block of Flux.1
+_AHEAD_LAYERS = 16
+
 _prefetched: dict[Layer, _Copy] = {}
 _kept: dict[Layer, dict[torch.dtype, Loan]] = {}
+_streamed_after: dict[Layer | None, Layer] = {}  # the order of the last step; None has the latest layer
 
 
 def is_resident(layer: Layer, x: Tensor) -> bool:
@@ -93,14 +97,35 @@ def _fetch(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
     if not layer.bias_function:
         copy = _prefetched.pop(layer, None)
         if copy is not None and _is_current(copy, layer, device):
+            _stream_ahead(layer, device)
             return _lend(copy)
         if held := compat.hold_pages(layer):
             return unwrap(held[0]), held[1], held[2]
         if compat.streams is not None and not compat.is_paged(layer):
             return _lend(_start_copy(layer, device, compat.streams.get_offload_stream(device), None))
     weight, bias, give_back = _cast(layer, device, layer.dtype, dtype)  # in its own dtype it stays quantized
+    if compat.is_paged(layer) and compat.evicted_bytes(layer) is not None:
+        _stream_ahead(layer, device)
     # Dynamic VRAM decodes a layer that is called on the CPU.
     return unwrap(weight) if isinstance(weight, QuantizedTensor) else layer.quant, bias, give_back
+
+
+def _stream_ahead(layer: Layer, device: torch.device) -> None:
+    """Note that the layer was streamed, and start on those that followed it the last time, in any kind of model."""
+    if not compat.is_paged(layer):  # only dynamic VRAM gives way to our buffers
+        return
+    if (latest := _streamed_after.get(None)) not in (None, layer):
+        _streamed_after[latest] = layer
+    _streamed_after[None] = layer
+    prefetch(_followers(layer), device, _AHEAD_BYTES)
+
+
+def _followers(layer: Layer) -> Iterator[Layer]:
+    follower = layer
+    for _ in range(_AHEAD_LAYERS):
+        if (follower := _streamed_after.get(follower)) in (None, layer):
+            return
+        yield follower
 
 
 def acquire_float(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
@@ -145,6 +170,7 @@ def prefetched_bytes(device: torch.device) -> int:
 def drop_prefetched() -> None:
     """Free the copies that no layer came to use."""
     _prefetched.clear()
+    _streamed_after.clear()
 
 
 def _bytes(weight: QuantWeight, bias: Tensor | None) -> int:

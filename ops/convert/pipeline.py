@@ -83,10 +83,10 @@ class Conversion:
     def _read(self, name: str, device: torch.device) -> torch.Tensor:
         return self.sources[name].read(device)
 
-    def weight(self, name: str, device: torch.device | None = None) -> QuantWeight:
+    def weight(self, name: str, device: torch.device | None = None, stay: bool = False) -> QuantWeight:
         """The layer's weight at its home, with its kernels warmed up. New codes are made on `device`, or at home.
 
-        Those that are bound for a file stay where they were made.
+        With `stay`, or if they are bound for a file, they stay where they were made.
         """
         source, plan = self.sources[name], self.plans[name]
         (home, runs), fmt = source.placement, plan.format
@@ -95,7 +95,7 @@ class Conversion:
             weight = replace(source.stored.load(), format=fmt).to(home)
         else:
             weight, loss = self.ready.get(name) or self.quantize(name, device or home)
-            weight = offloaded(weight, home) if runs else weight
+            weight = offloaded(weight, home) if runs and not stay else weight
             if loss is not None:
                 self.report.losses.append(loss)
         route = Runner(name, fmt, plan.backend, self.options.situ).warm_up(*runs) if runs else _NO_ROUTE

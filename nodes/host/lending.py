@@ -1,0 +1,70 @@
+"""Holding new codes once under dynamic VRAM.
+
+ComfyUI copies each layer into a pinned buffer of its own, unless the layer has one already. That costs a file's codes
+nothing, but doubles those that we made. So these are laid out as such a buffer, pinned in place, and lent to it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+from torch import Tensor
+
+from . import compat
+from .layer import QLinear, quantized_layers
+from .layout import unwrap
+
+
+def gather(layer: QLinear) -> None:
+    """Move the layer's weight and bias, from any device, into one buffer in RAM."""
+    buffer = torch.zeros(compat.gathered_size(layer), dtype=torch.uint8, device="cpu")  # faults pages on every core
+    wrapped, bias = compat.read_bytes(layer, buffer)
+    weight = unwrap(wrapped)
+    for name, tensor in layer.quant.tensors().items():
+        getattr(weight, name).copy_(tensor)
+    layer.store(weight)
+    if bias is not None:
+        comfy.utils.set_attr_param(layer, "bias", bias.copy_(layer.bias))
+
+
+def _gathered(layer: QLinear) -> Tensor | None:
+    """The buffer that `gather` made, if the layer's weight and bias are still in it."""
+    storage = layer.quant.codes.untyped_storage()
+    if not layer.quant.codes.is_cpu or storage.nbytes() != compat.gathered_size(layer):
+        return None
+    parts = (*layer.quant.tensors().values(), *(() if layer.bias is None else (layer.bias,)))
+    if any(part.untyped_storage().data_ptr() != storage.data_ptr() for part in parts):
+        return None
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+class Loans:
+    """One model's lent buffers. It keeps them alive for as long as they are pinned."""
+
+    def __init__(self) -> None:
+        self._lent: dict[Any, Tensor] = {}
+        self._pinned: dict[Any, Tensor] = {}
+
+    def lend(self, model: torch.nn.Module) -> None:
+        for layer in quantized_layers(model).values():
+            if layer not in self._lent and (buffer := _gathered(layer)) is not None and compat.lend_pin(layer, buffer):
+                self._lent[layer] = buffer
+        for layer, buffer in list(self._lent.items()):  # one that cannot be pinned is only slower to upload
+            if layer not in self._pinned and comfy.model_management.pin_memory(buffer):
+                self._pinned[layer] = buffer
+
+    def unpin(self, nbytes: float) -> int:
+        freed = 0
+        while self._pinned and freed < nbytes:
+            _, buffer = self._pinned.popitem()
+            comfy.model_management.unpin_memory(buffer)
+            freed += buffer.nbytes
+        return freed
+
+    def take_back(self) -> None:
+        self.unpin(float("inf"))
+        while self._lent:
+            compat.take_pin_back(self._lent.popitem()[0])
