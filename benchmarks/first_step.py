@@ -10,6 +10,7 @@ python benchmarks/first_step.py --tiny ["route" ...]     a small model, on any d
 from __future__ import annotations
 
 import argparse
+import gc
 import hashlib
 import importlib
 import json
@@ -205,6 +206,7 @@ def _work(job: str, folder: Path, tiny: bool) -> None:
             importlib.import_module(module)
     import torch
 
+    gc.collect()  # or the imports would leave some route a collection of half a second
     print(_ROW + "{}", flush=True)
     if sys.stdin.readline():
         with torch.inference_mode():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -89,15 +89,28 @@ def hold_pages(layer: torch.nn.Module) -> tuple[Any, Tensor | None, Callable[[],
 
 
 def filled_ranges(layers: Iterable[torch.nn.Module]) -> list[Any]:
-    """The addresses of the layers that dynamic VRAM has filled, with neighbours joined."""
+    """The addresses of the layers that dynamic VRAM has filled and not evicted since, with neighbours joined.
+
+    Asking for a long range that does not fit would make it give up the whole model for the rest of the run.
+    """
     states = map(vars, layers)
     filled = [state["_v"] for state in states if "_v" in state and state.get("_v_signature") is not None]
+    tests = {owner: _residency_test(owner) for owner in {pages[0] for pages in filled}}
     ranges: list[Any] = []
     for owner, start, size in sorted(filled, key=lambda pages: pages[1]):
+        if not tests[owner](start, size):
+            continue
         if ranges and ranges[-1][0] is owner and start - ranges[-1][1] - ranges[-1][2] < _PAGED_ALIGNMENT:
             start, size = ranges[-1][1], start + size - ranges.pop()[1]
         ranges.append((owner, start, size))
     return ranges
+
+
+def _residency_test(owner: Any) -> Callable[[int, int], bool]:
+    """Whether all the pages under a start and a size are on the card now."""
+    present = [flags & 1 for flags in owner.get_residency()]
+    page, base = owner.loaded_size() // max(sum(present), 1), owner.base_addr
+    return lambda start, size: page > 0 and all(present[(start - base) // page : (start - base + size - 1) // page + 1])
 
 
 @contextmanager
@@ -117,12 +130,20 @@ def holding_ranges(ranges: list[Any]) -> Iterator[list[bytes] | None]:
 
 def can_follow_weights(is_dynamic: bool) -> bool:
     """Whether `holding_ranges` and `noting_transfers` work on this host."""
-    return streams is not None and not (is_dynamic and _pages is None)
+    return streams is not None and (not is_dynamic or hasattr(getattr(_pages, "ModelVBAR", None), "get_residency"))
+
+
+_notes: list[Callable[[torch.device], object]] = []
+
+
+def note_transfer(device: torch.device) -> None:
+    for note in _notes:
+        note(device)
 
 
 @contextmanager
 def noting_transfers(note: Callable[[torch.device], object]) -> Iterator[None]:
-    """Calls `note` whenever ComfyUI is about to copy a weight to a GPU."""
+    """Calls `note` whenever a weight is about to be copied to a GPU, or a copy that was made ahead is used."""
     original = streams.get_offload_stream
 
     def noting(device: torch.device) -> Any:
@@ -130,9 +151,11 @@ def noting_transfers(note: Callable[[torch.device], object]) -> Iterator[None]:
         return original(device)
 
     streams.get_offload_stream = noting
+    _notes.append(note)
     try:
         yield
     finally:
+        _notes.remove(note)
         streams.get_offload_stream = original
 
 
@@ -186,6 +209,22 @@ def lend_pin(layer: Any, buffer: Tensor) -> bool:
 
 def take_pin_back(layer: Any) -> None:
     del layer.__dict__["_pins"][_PIN_POOLS[0]]
+
+
+class OrderingPatcher:
+    """A mixin that lays layers out in dynamic VRAM's addresses, of which the last are evicted first."""
+
+    def last_in_pages(self) -> Sequence[torch.nn.Module]:
+        """The layers that go behind all the others, in this order."""
+        return ()
+
+    def _load_list(self, *args: Any, **kwargs: Any) -> Any:
+        entries = super()._load_list(*args, **kwargs)  # type: ignore[misc]
+        # ComfyUI sorts these tuples, which begin with a flag and end with the module and its parameters.
+        if not kwargs.get("for_dynamic") or not all(type(e) is tuple and type(e[0]) is bool for e in entries):
+            return entries
+        places = {id(layer): place for place, layer in enumerate(self.last_in_pages(), 2)}
+        return [(places.get(id(entry[-2]), entry[0]), *entry[1:]) for entry in entries]
 
 
 def forget_pages(patcher: Any, layer: Any) -> None:

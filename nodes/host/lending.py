@@ -10,21 +10,23 @@ from typing import Any
 
 import comfy.model_management
 import comfy.utils
+import numpy as np
 import torch
 from torch import Tensor
 
+from ...ops.checkpoint.overlap import Downloads
 from . import compat
 from .layer import QLinear, quantized_layers
 from .layout import unwrap
 
 
-def gather(layer: QLinear) -> None:
-    """Move the layer's weight and bias, from any device, into one buffer in RAM."""
-    buffer = torch.zeros(compat.gathered_size(layer), dtype=torch.uint8, device="cpu")  # faults pages on every core
+def gather(layer: QLinear, downloads: Downloads) -> None:
+    """Move the layer's weight and bias, from any device, into one buffer in RAM, once `downloads` is closed."""
+    buffer = torch.from_numpy(np.empty(compat.gathered_size(layer), np.uint8))  # NumPy asks for huge pages
     wrapped, bias = compat.read_bytes(layer, buffer)
     weight = unwrap(wrapped)
     for name, tensor in layer.quant.tensors().items():
-        getattr(weight, name).copy_(tensor)
+        (downloads.copy if name == "codes" else Tensor.copy_)(getattr(weight, name), tensor)
     layer.store(weight)
     if bias is not None:
         comfy.utils.set_attr_param(layer, "bias", bias.copy_(layer.bias))

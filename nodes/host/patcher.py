@@ -29,6 +29,7 @@ from . import after_run, compat, replay, residency, usage
 from .carry_over import carry_over
 from .combined import disband_groups
 from .copy_tree import clone_onto, copy_tree, make_pristine
+from .eviction import eviction_order
 from .exporting import ExportingPatcher
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, revision_of
@@ -51,7 +52,7 @@ class _Backup(NamedTuple):
     inplace_update: bool = False
 
 
-class QuantizedPatcher(HookingPatcher, ExportingPatcher):
+class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher):
     """A mixin for whichever patcher class the model came with. It takes no arguments and passes on unknown ones."""
 
     patches: dict[str, Any]
@@ -143,6 +144,9 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher):
         if self.is_dynamic() and compat.can_lend():
             self._loans.lend(self.model)
         return loaded
+
+    def last_in_pages(self) -> list[QLinear]:
+        return eviction_order(self.model)[::-1]
 
     @property
     def _loans(self) -> Loans:

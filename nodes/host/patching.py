@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import comfy.model_management
 import torch
 
 from ...ops.checkpoint.gguf_file import compare_sizes
+from ...ops.checkpoint.overlap import Downloads
 from ...ops.convert.layers import Placement
 from ...ops.convert.options import Options
 from ...ops.convert.pipeline import Conversion
@@ -88,7 +90,7 @@ def convert_layers(
     replacements: dict[torch.nn.Module, Any] = {}
     lends = patcher.is_dynamic() and patcher.offload_device.type == "cpu" and compat.can_lend()
     gathered = set(conversion.pending if lends else ())
-    with conversion.reading_ahead(device, may_pin()):
+    with conversion.reading_ahead(device, may_pin()), closing(Downloads(device, may_pin())) as downloads:
         for name, plan in conversion.plans.items():
             progress.step()
             layer = layers[name]
@@ -99,5 +101,5 @@ def convert_layers(
                 bias = None if layer.bias is None else decoded(layer.bias)
                 replacements[layer] = QLinear(name, weight, bias, dtype, plan.backend, conversion.options.situ)
                 if name in gathered:
-                    lending.gather(replacements[layer])
+                    lending.gather(replacements[layer], downloads)
     return replacements, conversion.finish(lambda name: weight_bytes(layers[name]))

@@ -97,6 +97,7 @@ def _fetch(layer: Layer, device: torch.device, dtype: torch.dtype) -> Loan:
     if not layer.bias_function:
         copy = _prefetched.pop(layer, None)
         if copy is not None and _is_current(copy, layer, device):
+            compat.note_transfer(device)
             _stream_ahead(layer, device)
             return _lend(copy)
         if held := compat.hold_pages(layer):

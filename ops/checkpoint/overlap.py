@@ -1,7 +1,7 @@
-"""Reading and writing files beside the quantizer, through a few reused buffers.
+"""Reading files, and writing files or RAM, beside the quantizer, through a few reused buffers.
 
-The threads only move bytes between a file and a buffer. Every copy to or from a device is a blocking one on the
-caller's thread, so a buffer is free once its copy returns, and no stream or event is involved.
+The threads only move bytes into or out of a buffer. Every copy to or from a device is a blocking one on the caller's
+thread, so a buffer is free once its copy returns, and no stream or event is involved.
 """
 
 from __future__ import annotations
@@ -13,14 +13,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .container import Span, as_bytes, raw_bytes
 
-_READ_BUFFERS, _WRITE_BUFFERS = 8, 4
+_READ_BUFFERS, _WRITE_BUFFERS, _DOWNLOAD_BUFFERS = 16, 4, 8
 _BUFFER_BYTES = 1 << 24
-_READERS = 4  # one thread cannot copy as fast as a GPU quantizes
+_THREADS = 8  # one cannot copy as fast as a GPU quantizes
 _SYNC_EVERY = 16  # buffers
 
 
@@ -39,7 +40,7 @@ class ReadAhead:
         self._unread = ((span, start) for span in spans for start in range(0, span.nbytes, size))
         self._pieces: deque[_Piece] = deque()
         self._result = torch.empty(largest, dtype=torch.uint8, device=device if on_gpu else "cpu")
-        self._pool = ThreadPoolExecutor(_READERS, "w8a8-read")
+        self._pool = ThreadPoolExecutor(_THREADS, "w8a8-read")
         for buffer in _staging(_READ_BUFFERS * size, pinned and on_gpu).split(size):
             self._refill(buffer)
 
@@ -69,6 +70,35 @@ def _staging(size: int, pinned: bool) -> Tensor:
     with suppress(RuntimeError):  # the system has no more to pin
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
     return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+class Downloads:
+    """Fills new tensors in RAM. The first write to each page is slow, so threads make it. Close it before their use."""
+
+    def __init__(self, device: torch.device, pinned: bool) -> None:
+        self._pinned = pinned and device.type == "cuda"
+        self._pool = ThreadPoolExecutor(_THREADS, "w8a8-download")
+        self._copies: deque[tuple[Tensor, Future[None]]] = deque()
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """The target is contiguous. The source is like it, on any device, and is not needed after the call."""
+        parts = (as_bytes(tensor).split(_BUFFER_BYTES) for tensor in (target, source.contiguous()))
+        for to, part in zip(*parts, strict=True):
+            buffer = self._free_buffer()
+            staged = buffer[: len(part)].copy_(part)
+            self._copies.append((buffer, self._pool.submit(np.copyto, to.numpy(), staged.numpy())))
+
+    def _free_buffer(self) -> Tensor:
+        if not self._copies or (len(self._copies) < _DOWNLOAD_BUFFERS and not self._copies[0][1].done()):
+            return _staging(_BUFFER_BYTES, self._pinned)
+        buffer, copied = self._copies.popleft()
+        copied.result()
+        return buffer
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        while self._copies:
+            self._copies.popleft()[1].result()
 
 
 class WriteBehind:

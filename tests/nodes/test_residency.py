@@ -113,6 +113,15 @@ def test_prefetching_keeps_to_its_budget_and_ends_with_the_run(streamed):
 
 
 @on_cpu
+def test_replay_learns_that_a_layer_has_used_a_copy_made_ahead(streamed):
+    (layer, *_), _ = streamed
+    residency.prefetch([layer], CARD, 1 << 30)
+    with compat.noting_transfers((transfers := []).append):
+        layer(X)
+    assert transfers == [CARD]
+
+
+@on_cpu
 def test_a_copy_of_a_weight_that_has_since_changed_is_not_used(streamed):
     (layer, *_), _ = streamed
     residency.prefetch([layer], CARD, 1 << 30)
@@ -176,6 +185,36 @@ def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
     copied = record_calls(monkeypatch, comfy.pinned_memory, "pin_memory", [])
     sample(plain)
     assert set(copied) >= set(layers(plain).values())
+
+
+@on_cpu
+def test_replay_asks_for_no_pages_that_have_been_evicted(monkeypatch):
+    offload_to_card(monkeypatch)
+    model = paged(patch(flux()), monkeypatch)
+    sample(model)
+    table, modules = model.model.dynamic_vbars[CARD], list(model.model.modules())
+    first = min(layer._v[1] for layer in layers(model).values())
+    assert compat.filled_ranges(modules) == [(table, first, table.end - first)]
+    layer = model.get_model_object(LINEAR)
+    _, start, size = layer._v
+    table.present.remove((start + size - 1) // table.page)
+    assert all(at + count <= start or at >= start + size for _, at, count in compat.filled_ranges(modules))
+    table.free_memory(1 << 40)
+    assert compat.filled_ranges(modules) == []
+
+
+@on_cpu
+def test_the_layers_that_a_small_card_streams_are_spread_over_the_blocks(monkeypatch):
+    offload_to_card(monkeypatch)
+    model = paged(patch(flux()), monkeypatch)
+    comfy.model_management.load_models_gpu([model])
+    placed = {name: module for name, module in model.model.named_modules() if hasattr(module, "_v")}
+    quantized = {name: layer for name, layer in placed.items() if isinstance(layer, QLinear)}
+    assert max(placed[name]._v[1] for name in placed.keys() - quantized) < min(q._v[1] for q in quantized.values())
+    streamed = dict.fromkeys((tuple(name.split(".")[1:3]) for name in quantized), 0)
+    for name in sorted(quantized, key=lambda name: -placed[name]._v[1])[: len(quantized) // 2]:
+        streamed[tuple(name.split(".")[1:3])] += placed[name]._v[2]
+    assert len(streamed) > 2 and min(streamed.values()) > max(streamed.values()) / 3
 
 
 @on_cpu

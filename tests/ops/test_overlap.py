@@ -29,6 +29,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def small_buffers(monkeypatch):
     """Every buffer is used many times, and ends inside a number. No thread is left behind."""
     monkeypatch.setattr(overlap, "_BUFFER_BYTES", 10_001)
+    monkeypatch.setattr(overlap, "_READ_BUFFERS", 8)
     yield
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("w8a8")]
 
@@ -62,6 +63,19 @@ def test_tensors_arrive_whole_also_out_of_turn(device, pinned, weights, source):
             tensor = ahead.read(found[key])
             assert tensor.device.type == (device.type if turn else "cpu") and tensor.dtype == weights[key].dtype
             assert torch.equal(tensor.cpu().float(), weights[key].float())
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("device", DEVICES)
+def test_downloads_arrive_whole_though_the_threads_are_slow(device, pinned, weights, monkeypatch):
+    copy = overlap.np.copyto
+    monkeypatch.setattr(overlap.np, "copyto", lambda *arrays: (time.sleep(0.005), copy(*arrays)))
+    targets = {key: torch.zeros_like(weight) for key, weight in weights.items()}
+    with closing(overlap.Downloads(torch.device(device), pinned)) as downloads:
+        for key, weight in weights.items():
+            downloads.copy(targets[key], source := weight.to(device, copy=True))
+            source.zero_()
+    assert all(torch.equal(targets[key].float(), weight.float()) for key, weight in weights.items())
 
 
 @pytest.mark.gpu

@@ -41,21 +41,25 @@ class Stream:
 
 
 class PageTable:
-    """comfy-aimdo's `ModelVBAR`, with room for `room` bytes."""
+    """comfy-aimdo's `ModelVBAR`, with room for the first `room` bytes."""
 
     room = 1 << 40
+    base_addr, page = 0, 512
 
     def __init__(self, *_):
         self.end, self.generation, self.pins, self.memory = 0, 1, 0, {}
+        self.present = set()
 
     def alloc(self, size):
-        self.end += size
-        return self, self.end - size, size
+        start = -(-self.end // self.page) * self.page
+        self.end = start + size
+        return self, start, size
 
     def fault(self, start, size):
         if start + size > self.room:
             return None
         self.pins += 1
+        self.present.update(range(start // self.page, -(-(start + size) // self.page)))
         self.memory.setdefault(start, torch.zeros(size, dtype=torch.uint8))
         return (ctypes.c_uint32 * 1)(self.generation)
 
@@ -63,12 +67,15 @@ class PageTable:
         self.pins -= 1
 
     def free_memory(self, _):
-        freed, self.memory = self.loaded_size(), {}
+        freed, self.memory, self.present = self.loaded_size(), {}, set()
         self.generation += 1
         return freed
 
+    def get_residency(self):
+        return [int(page in self.present) for page in range(self.end // self.page + 1)]
+
     def loaded_size(self):
-        return sum(map(len, self.memory.values()))
+        return len(self.present) * self.page
 
     def prioritize(self):
         pass
