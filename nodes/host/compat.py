@@ -109,8 +109,12 @@ def filled_ranges(layers: Iterable[torch.nn.Module]) -> list[Any]:
 def _residency_test(owner: Any) -> Callable[[int, int], bool]:
     """Whether all the pages under a start and a size are on the card now."""
     present = [flags & 1 for flags in owner.get_residency()]
-    page, base = owner.loaded_size() // max(sum(present), 1), owner.base_addr
-    return lambda start, size: page > 0 and all(present[(start - base) // page : (start - base + size - 1) // page + 1])
+    if not any(present):
+        return lambda start, size: False
+    page, base = owner.loaded_size() // sum(present), getattr(owner, "base_addr", None)
+    if base is None:  # a range that is left out would not be held during a replay
+        return lambda start, size: True
+    return lambda start, size: all(present[(start - base) // page : (start - base + size - 1) // page + 1])
 
 
 @contextmanager
@@ -130,7 +134,8 @@ def holding_ranges(ranges: list[Any]) -> Iterator[list[bytes] | None]:
 
 def can_follow_weights(is_dynamic: bool) -> bool:
     """Whether `holding_ranges` and `noting_transfers` work on this host."""
-    return streams is not None and (not is_dynamic or hasattr(getattr(_pages, "ModelVBAR", None), "get_residency"))
+    table = getattr(_pages, "ModelVBAR", None)
+    return streams is not None and (not is_dynamic or (hasattr(table, "get_residency") and hasattr(table, "loaded_size")))
 
 
 _notes: list[Callable[[torch.device], object]] = []
@@ -205,6 +210,11 @@ def lend_pin(layer: Any, buffer: Tensor) -> bool:
         return False
     pins[_PIN_POOLS[0]] = {"pin": buffer, "registered": True}
     return True
+
+
+def names_weights(subsets: Iterable[str] = _PIN_POOLS, *_: Any, **__: Any) -> bool:
+    """Whether a request to free pinned buffers takes in those of weights. After each node, one is for LoRAs alone."""
+    return any(pool in _PIN_POOLS for pool in subsets)
 
 
 def take_pin_back(layer: Any) -> None:

@@ -158,7 +158,8 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher)
         return freed + self._loans.unpin(ram_to_unload - freed)
 
     def partially_unload_ram(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
-        if ram_to_unload >= _EVERYTHING:  # a lesser request is for RAM, and taking a loan back frees none
+        # A lesser request is for RAM, and taking a loan back frees none.
+        if ram_to_unload >= _EVERYTHING and compat.names_weights(*args, **kwargs):
             self._loans.take_back()
         return super().partially_unload_ram(ram_to_unload, *args, **kwargs)
 

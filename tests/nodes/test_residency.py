@@ -178,6 +178,8 @@ def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
     assert torch.equal(sample(model), expected[0])
     assert not copied
     assert pinned == {layer.quant.codes.data_ptr() for layer in layers(model).values()}
+    model.partially_unload_ram(1e30, subsets=["patches", "patches-loaded"])  # as after every node
+    assert len(pinned) == len(layers(model))
     assert torch.equal(sample(with_lora(model, DIFF)), expected[1]) and torch.equal(sample(model), expected[2])
     model.detach()
     assert not pinned
@@ -199,8 +201,12 @@ def test_replay_asks_for_no_pages_that_have_been_evicted(monkeypatch):
     _, start, size = layer._v
     table.present.remove((start + size - 1) // table.page)
     assert all(at + count <= start or at >= start + size for _, at, count in compat.filled_ranges(modules))
+    monkeypatch.delattr(PageTable, "base_addr")
+    assert compat.filled_ranges(modules) == [(table, first, table.end - first)]
     table.free_memory(1 << 40)
-    assert compat.filled_ranges(modules) == []
+    assert compat.filled_ranges(modules) == [] and compat.can_follow_weights(is_dynamic=True)
+    monkeypatch.delattr(PageTable, "get_residency")
+    assert not compat.can_follow_weights(is_dynamic=True)
 
 
 @on_cpu
