@@ -39,7 +39,7 @@ class _Copy(NamedTuple):
     revision: int
 
 
-_AHEAD_BYTES = 3 << 27  # about one block of Flux.1
+_AHEAD_BYTES = 1 << 28  # more would push as many weights off the card
 _AHEAD_LAYERS = 16
 
 _prefetched: dict[Layer, _Copy] = {}
@@ -149,7 +149,8 @@ def prefetch(layers: Iterable[Layer], device: torch.device, budget: int) -> None
     """
     if compat.streams is None:
         return
-    stream = None
+    # One stream for them all: the allocator would keep a budget's worth of memory for each.
+    stream = next((copy.stream for copy in _prefetched.values() if copy.device == device), None)
     budget -= prefetched_bytes(device)
     for layer in layers:
         if layer in _prefetched or layer.quant.codes.device == device or layer.weight_function or layer.bias_function:
