@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from ...kernels.runtime.disk_cache import cache_directory
@@ -34,6 +35,7 @@ _PATIENCE = 60.0  # seconds, with a server that holds a slot and writes nothing
 _POLL = 0.2
 _CHECKED_BYTES = 1 << 26  # by one thread at a time
 _READ_BYTES = 1 << 20  # stays in the processor's cache
+_ROW_WORDS = 512
 _MOST_THREADS = 16
 # The folder is the user's choice, so only files with these names are ever counted or deleted.
 _SLOT = re.compile(r"[\w-]*-[0-9a-f]{16}")
@@ -193,11 +195,14 @@ def _checksum(path: Path, cancel: Cancel) -> str:
 
 
 def _crc(path: Path, start: int) -> int:
-    crc, buffer = 0, memoryview(bytearray(_READ_BYTES))
+    """Of the sum of each row's 64-bit words, which is several times as fast as a CRC of the bytes."""
+    crc, buffer = 0, np.empty(_READ_BYTES, np.uint8)
+    rows = buffer.view(np.uint64).reshape(-1, _ROW_WORDS)
     with path.open("rb") as stream:
         stream.seek(start)
         for _ in range(_CHECKED_BYTES // _READ_BYTES):
-            crc = zlib.crc32(buffer[: stream.readinto(buffer)], crc)
+            buffer[stream.readinto(buffer.data) :] = 0
+            crc = zlib.crc32(rows.sum(1).data, crc)
     return crc
 
 
