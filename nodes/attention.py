@@ -24,7 +24,7 @@ class W8A8Attention(io.ComfyNode):  # type: ignore[misc]
             display_name="W8A8 Attention",
             category=CATEGORY,
             description="Runs a model's attention in INT8, or on the fastest 16-bit kernel of this card. "
-            "It takes any model, quantized or not, and leaves the input model unchanged.",
+            "The input model may be quantized or not, and is left unchanged.",
             search_aliases=["sage attention", "flash attention", "cudnn"],
             has_intermediate_output=True,
             inputs=[
@@ -34,7 +34,7 @@ class W8A8Attention(io.ComfyNode):  # type: ignore[misc]
                     options=list(PRECISIONS),
                     default=default.precision,
                     tooltip="int8: this pack's kernels, for every call that they make faster and keep right. "
-                    "exact: the fastest 16-bit kernel that this card has.",
+                    "exact: the fastest 16-bit kernel that this card has, with its set-up counted.",
                 ),
                 io.String.Input(
                     "exact_blocks",

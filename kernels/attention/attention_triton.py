@@ -88,7 +88,8 @@ _RDNA4 = _RDNA3 | {128: (Tile(128, 8, 1), Tile(64, 8, 1))}
 
 def configs(problem: Attention, card: Card) -> tuple[Tile, ...]:
     tiles = _NVIDIA if card.sm else _RDNA3 if card.arch.startswith("gfx11") else _RDNA4
-    return tiles[problem.width] if problem.fits else ()
+    spills = problem.masked and problem.width == 128 and not card.sm  # the first tile, with a mask's registers
+    return tiles[problem.width][spills:] if problem.fits else ()
 
 
 def build(tile: Tile, problem: Attention, device: torch.device) -> Launch:

@@ -142,7 +142,7 @@ class Tracker:
         outer = getattr(_thread, "now", None)
         now = Pass(sampling, sampling.names[id(model)], frozenset(options.get("uuids", ())))
         context: AbstractContextManager[None] = nullcontext()
-        if is_compiled(model, options):
+        if compiled := is_compiled(model, options):
             if first := sampling.order is None:
                 sampling.order = now.blocks
                 # Once, or a workflow with another compiled model would compile both again at every run.
@@ -152,9 +152,12 @@ class Tracker:
         _thread.now = now
         try:
             with context:
-                return executor(x, sigma, *args, **kwargs)
+                result = executor(x, sigma, *args, **kwargs)
         finally:
             _thread.now = outer
+        if compiled and not now.blocks:  # it ran a graph that has since been made without the node
+            drop_older_graphs()
+        return result
 
 
 def current_pass(tracker: Tracker | None) -> Pass | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...kernels.attention.table import ATTENTION, Attention
 from ...kernels.runtime.device import is_capturing, is_nearly_full, is_out_of_memory
-from ...kernels.runtime.log import log
+from ...kernels.runtime.log import log, warn_once
 from ...kernels.runtime.memory import unrecorded
 from .. import search
 from .call import Call, Rival
@@ -59,6 +59,7 @@ def winner(rivals: Sequence[Rival], problem: Attention, device: torch.device, pl
     if not search.may_time():
         return None
     sizes = [size.bit_length() for size in (problem.batch * problem.heads, problem.queries, problem.keys)]
+    sizes.append(_work(problem).bit_length())  # against which a plan's cost is weighed
     facts = "attention", sizes, problem.heads > problem.kv_heads, problem[5:], [rival.name for rival in rivals]
     return next(iter(search.remembered(facts, device, partial(_search, rivals, problem, device, planning))), None)
 
@@ -80,7 +81,7 @@ def _search(rivals: Sequence[Rival], problem: Attention, device: torch.device, p
         with unrecorded(), torch.no_grad():
             q, k, v, kept, _ = ATTENTION.example(timed, device)
             if is_nearly_full(device):
-                return [], False
+                return _untimed()
             call = Call(q, k, v, None if kept is None else kept[:, None, None].to(q.dtype).log())
             expected = rivals[0].attend(call)
             able = [rivals[0], *(rival for rival in rivals[1:] if _agrees(rival, call, expected))]
@@ -93,9 +94,14 @@ def _search(rivals: Sequence[Rival], problem: Attention, device: torch.device, p
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        return [], False
+        return _untimed()
     log.debug("W8A8: milliseconds for %s: %s", problem, costs)
     return search.by_time(costs), True
+
+
+def _untimed() -> search.Found:
+    warn_once("the card is too full to time attention kernels, so the usual ones run until the next start.")
+    return [], False
 
 
 def _agrees(rival: Rival, call: Call, expected: Tensor) -> bool:

@@ -22,9 +22,9 @@ def attention(
 
     `mask` is boolean with True to attend, or additive. With `precision="int8"`, a call that INT8 would make wrong or
     slower runs exact, and the log says why. A CPU computes the reference, with the kernels' own rounding.
-    `precision="exact"` is the fastest 16-bit kernel on the card.
+    `precision="exact"` is the fastest 16-bit kernel on the card, with its set-up for a new length counted.
     """
-    tensors: dict[str, Any] = {"q": q, "k": k, "v": v} | ({} if mask is None else {"mask": mask})
+    tensors: dict[str, Any] = {"q": q, "k": k, "v": v, **({} if mask is None else {"mask": mask})}
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"attention: {name} must be a tensor, not {type(tensor).__name__}.")

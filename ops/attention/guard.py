@@ -22,7 +22,7 @@ from .int8 import int8_attention, int8_kernel
 
 _ROWS = 64
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples fall evenly, and in step with no picture's width
-_CHECKED_CALLS = (0, 9)
+_CHECKED_CALLS = (0, 2, 9)  # the first sees only noise, and a distilled model takes four steps
 
 
 class Level(Enum):

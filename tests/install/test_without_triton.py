@@ -23,7 +23,9 @@ def test_the_cuda_kernels_run_and_nothing_warns(fault, tmp_path):
         original = bench.load()
         patched = bench.add("W8A8Patch", model=original)
         quantized, expected = bench.latents(bench.sample(patched), bench.sample(original))
+        report = bench.text(patched)
+        attending = bench.add("W8A8Attention", model=patched)
+        (attended,) = bench.latents(bench.sample(attending))
 
-    assert 0 < models.relative_error(quantized, expected) < 0.05
-    report = bench.text(patched)
+    assert 0 < models.relative_error(quantized, expected) < 0.05 and models.relative_error(attended, expected) < 0.05
     assert "Warning" not in report and "quantize_cuda" in report, report

@@ -61,6 +61,11 @@ def test_every_card_from_ampere_on_has_a_tile_for_every_problem():
             assert tiles and all(tile.shared(problem) <= card.shared_memory for tile in tiles)
 
 
+def test_turing_has_int8_tiles_for_heads_up_to_128():
+    offered = [bool(attention_mma.configs(NARROW._replace(head_dim=d), CARDS["sm_75"])) for d in (64, 128, 256)]
+    assert offered == [True, True, False]
+
+
 @needs_nvrtc
 @pytest.mark.parametrize("problem", [PLAIN, PLAIN._replace(masked=True), NARROW])
 def test_hopper(problem):
@@ -95,12 +100,14 @@ def launches(card):
     """The pre-pass only for one card, since it has no products and little to spill."""
     with pytest.MonkeyPatch.context() as patch:
         if card.arch != "gfx1100":
-            patch.setattr(attention_triton, "build_prepare", lambda problem, device: lambda *_: prepared(problem))
-        attention_triton.build(attention_triton.configs(PLAIN, card)[0], PLAIN, CPU)(*ATTENTION.example(PLAIN, CPU))
+            patch.setattr(attention_triton, "build_prepare", lambda p, _: lambda q, k, v, mask, _: prepared(p, mask))
+        for problem in (PLAIN,) if card.sm else (PLAIN._replace(masked=True), PLAIN):
+            tile = attention_triton.configs(problem, card)[0]
+            attention_triton.build(tile, problem, CPU)(*ATTENTION.example(problem, CPU))
 
 
-def prepared(problem):
-    return quantized_allocator(problem[:6], False, CPU)(None), torch.empty(16, dtype=torch.int32)
+def prepared(problem, mask):
+    return quantized_allocator(problem[:6], False, CPU)(mask), torch.empty(16, dtype=torch.int32)
 
 
 def test_triton():

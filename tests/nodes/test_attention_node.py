@@ -177,11 +177,11 @@ def test_a_prompt_that_is_all_padding_gives_what_it_does_without_the_node():
     assert relative_error(*results) < 0.01 and "2 of 4" in account(ours) and "the guard found" in account(ours)
 
 
-def test_the_guard_waits_for_the_device_at_two_steps_only(model):
+def test_the_guard_waits_for_the_device_at_three_steps_only(model):
     checks = []
     with replaced(guard, "sampled_error", lambda check: lambda *args: checks.append(1) or check(*args)):
         sample(attend(model), steps=12)
-    assert len(checks) == 2 * len(BLOCKS)
+    assert len(checks) == 3 * len(BLOCKS)
 
 
 def test_a_cancelled_run_leaves_nothing_to_the_next(model):
@@ -346,6 +346,17 @@ def test_a_graph_that_the_stock_compile_node_made_earlier_is_not_reused_without_
     plain, ours = sample(fast), attend(fast)
     assert torch.equal(sample(ours), sample(ours)) and "6 of 6" in account(ours)
     assert relative_error(sample(fast), plain) < 1e-6
+
+
+def test_a_graph_made_without_the_node_for_a_new_size_costs_it_one_pass(model, monkeypatch):
+    monkeypatch.setattr(comfy.ldm.flux.math, "optimized_attention", host.attention_pytorch)
+    fast, _ = compiled(model, ["diffusion_model"], options={"guard_filter_fn": skip_torch_compile_dict})
+    ours, prompt = attend(fast), models.conditioning("flux")
+    for side, calls in ((16, 9), (24, 6), (24, 9)):
+        empty = torch.zeros(1, 16, side, side)
+        for patcher in (fast, ours):
+            comfy.sample.sample(patcher, empty + 1, 3, 1.0, "euler", "simple", prompt, prompt, empty)
+        assert f"{calls} of {calls} attention calls ran in INT8" in account(ours)
 
 
 @pytest.mark.gpu

@@ -212,7 +212,7 @@ def test_attention_keeps_its_account_and_its_guard(monkeypatch):
     monkeypatch.setattr(guard, "int8_attention", lambda kernel, c, **_: kernel.launch(c.written().q, c.k, c.v))
     results = []
     for model in map(replaying.our_attention, pair()):
-        errors = iter([0.0] * 3 + [0.0, 1.0, 0.0])  # at its second check, the second block is too far off
+        errors = iter([0.0] * 6 + [0.0, 1.0, 0.0])  # at its third check, the second block is too far off
         monkeypatch.setattr(guard, "sampled_error", lambda *_, errors=errors: next(errors))
         results.append((*replaying.sample(model, steps=19), last_run(model).lines()))
     (ours, lines, account), (theirs, _, expected) = results

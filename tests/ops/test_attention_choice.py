@@ -103,6 +103,25 @@ def test_the_fastest_is_kept_for_like_sizes_and_the_next_start(card, monkeypatch
     assert card.exact(queries=1024) == FLASH
 
 
+def test_four_times_the_work_has_a_timing_of_its_own(card):
+    assert card.exact() == CUDNN
+    card.ms[FLASH] = 1.0
+    assert card.exact(queries=1023, keys=1023) == FLASH
+
+
+def test_a_card_too_full_for_a_timing_is_named(card, monkeypatch, caplog):
+    monkeypatch.setattr(contest, "is_nearly_full", lambda _: True)
+    assert card.exact() == TORCH_DEFAULT.name and "too full to time" in caplog.text
+
+
+def test_a_sink_that_appears_in_a_four_step_run_is_found():
+    run = Run(Settings())
+    for kind in ("gaussian", "sink", "sink", "sink"):
+        last = call(kind, 64, 4608)
+        out = run.attend(last, TORCH_DEFAULT, "blocks.0", 0)
+    assert relative_error(out, scaled_dot_product_attention(last.q.float(), last.k.float(), last.v.float())) < 0.03
+
+
 @pytest.mark.parametrize(("plan_ms", "winner"), [(1400, CUDNN), (1700, TORCH_DEFAULT.name)])
 def test_cudnn_pays_for_its_plan_at_a_new_length(card, plan_ms, winner):
     card.plan_ms = plan_ms  # against 4 ms saved on each of 400 calls
