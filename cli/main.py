@@ -13,6 +13,7 @@ from typing import NoReturn
 
 import torch
 
+from ..kernels.runtime.device import disabled
 from ..ops.checkpoint.container import CheckpointError
 from ..ops.text import printable
 from ..ops.versions import OldTorchError, pack_version, require_torch
@@ -39,6 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows pipe cannot encode every file name
         sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        disabled()
+    except ValueError as error:
+        parser.error(str(error))
     try:
         require_torch()
         return int(COMMANDS[args.command].run(args))

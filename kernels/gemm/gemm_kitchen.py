@@ -20,7 +20,8 @@ _MOST_OUTPUTS = 1 << 27
 
 def configs(problem: Gemm, card: Card) -> list[None]:
     fits = not (problem.n % 8 or problem.k % 16) and problem.m * problem.n <= _MOST_OUTPUTS
-    return [None] if problem.codes is torch.int8 and fits and find_spec("comfy_kitchen") else []
+    plain = problem.codes is torch.int8 and not (problem.rank or problem.sink)  # it has no epilogue for these
+    return [None] if plain and fits and find_spec("comfy_kitchen") else []
 
 
 def build(config: None, problem: Gemm, device: torch.device) -> Launch:

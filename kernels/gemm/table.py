@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..runtime.device import card
-from ..runtime.obstacles import cuda_obstacle, hopper_obstacle, nvidia_obstacle, triton_obstacle
+from ..runtime.obstacles import cuda_obstacle, hopper_obstacle, is_before, nvidia_obstacle, triton_obstacle
 from ..runtime.reasons import Kind, Reason
 from ..runtime.table import Kernel, Operation, Role, noise
 from .epilogue import Epilogue
@@ -88,8 +88,11 @@ def _int_mm_obstacle(device: torch.device) -> Reason | None:
         return Reason(Kind.UNSUPPORTED, f"this torch has no INT8 matmul on {device.type}")
     if not card(device).int8_units:  # RDNA2 crashes in it
         return Reason(Kind.UNSUPPORTED, f"{card(device).name} has no dependable INT8 matmul in torch")
-    if torch.version.hip and sys.platform == "win32" and torch.__version__ < "2.11.0.dev0":
-        return Reason(Kind.MISSING, "torch's INT8 matmul crashes on a Radeon under Windows", "use torch 2.11 or later")
+    # Some nightly builds of torch 2.11 and 2.12 crash too.
+    rocm = torch.version.hip and sys.platform == "win32"
+    if rocm and (torch.__version__ < "2.11.0.dev0" or is_before(torch.version.hip, (7, 13))):
+        remedy = "use torch 2.11 or later, for ROCm 7.13 or later"
+        return Reason(Kind.MISSING, "torch's INT8 matmul crashes on a Radeon under Windows", remedy)
     return None
 
 

@@ -44,10 +44,19 @@ def cuda_obstacle(device: torch.device, sm: int = 75) -> Reason | None:
     return nvidia_obstacle(device, sm) or nvrtc.obstacle()
 
 
+def is_before(version: str | None, first: tuple[int, int]) -> bool:
+    return version is not None and tuple(map(int, version.split(".")[:2])) < first
+
+
+def compiles_sparse() -> bool:
+    """NVRTC before 12.5 does not know `mma.sp::ordered_metadata`."""
+    return not is_before(torch.version.cuda, (12, 5))
+
+
 def ampere_obstacle(device: torch.device) -> Reason | None:
-    """For the 2:4 kernels. NVRTC before 12.5 does not know their `mma.sp::ordered_metadata`."""
+    """For the 2:4 kernels."""
     reason, cuda = cuda_obstacle(device, 80), torch.version.cuda
-    if reason is None and cuda and tuple(map(int, cuda.split(".")[:2])) < (12, 5):
+    if reason is None and not compiles_sparse():
         return Reason(Kind.MISSING, f"the 2:4 kernels do not compile with CUDA {cuda}", "use a torch for 12.6 or later")
     return reason
 

@@ -9,6 +9,7 @@ from ..runtime import driver, nvrtc
 from ..runtime.device import Card
 from ..runtime.memory import allocator, realigned
 from ..runtime.nvrtc import HALF_NAMES
+from ..runtime.obstacles import compiles_sparse
 from ..runtime.params import Params
 from ..runtime.table import Launch
 from .packing import Layout
@@ -40,7 +41,9 @@ def configs(problem: Matmul, card: Card) -> list[int]:
     """It needs 16-bit input, a block's worth of channels, and rows that are whole loads."""
     layout = problem.layout
     shaped = layout.n >= CHANNELS and not layout.k % (STEP if layout.sparse else 32) and not layout.fp8
-    has_mma = card.sm >= 80 or (problem.dtype is torch.float16 and not layout.sparse)
+    has_mma = (
+        (card.sm >= 80 and compiles_sparse()) if layout.sparse else card.sm >= 80 or problem.dtype is torch.float16
+    )
     return [split_warps(layout, card.processors)] if shaped and has_mma and problem.dtype in HALF_NAMES else []
 
 

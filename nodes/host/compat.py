@@ -135,7 +135,9 @@ def holding_ranges(ranges: list[Any]) -> Iterator[list[bytes] | None]:
 def can_follow_weights(is_dynamic: bool) -> bool:
     """Whether `holding_ranges` and `noting_transfers` work on this host."""
     table = getattr(_pages, "ModelVBAR", None)
-    return streams is not None and (not is_dynamic or (hasattr(table, "get_residency") and hasattr(table, "loaded_size")))
+    return streams is not None and (
+        not is_dynamic or (hasattr(table, "get_residency") and hasattr(table, "loaded_size"))
+    )
 
 
 _notes: list[Callable[[torch.device], object]] = []

@@ -136,6 +136,13 @@ def test_a_wrong_block_fails_although_plain_layers_pass(capsys, monkeypatch):
     assert result["block"]["timings"][1]["state"] == "FAILED"
 
 
+def test_a_mistyped_switch_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("W8A8_DISABLE", "tritn")
+    with pytest.raises(SystemExit, match="2"):
+        main(SMALL)
+    assert "W8A8_DISABLE has 'tritn'" in capsys.readouterr().err
+
+
 def test_it_runs_without_comfy_kitchen(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "comfy_kitchen", None)
     code, result, _ = doctor(capsys, *SMALL)

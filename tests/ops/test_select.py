@@ -105,18 +105,29 @@ def test_cards_without_int8_units_are_sent_no_kernel(route, name, arch, cause):
     assert cause in found.warnings[0]
 
 
+@pytest.mark.parametrize(("cuda", "offered"), [("12.4", False), ("12.6", True)])
+def test_the_2_4_weight_only_kernel_is_offered_only_where_it_compiles(route, monkeypatch, cuda, offered):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    fmt, call = replace(plan_format("int8_weight", 512, 512), sparse=True), Call(Quantize(4, 512, torch.float16), GPU)
+    route(CARDS["sm_86"])
+    assert ("weight_only_cuda" in plan_call(fmt, "auto", call).route.kernels) == offered
+
+
 def test_zluda_is_known_by_its_name(monkeypatch):
     facts = SimpleNamespace(name="AMD Radeon RX 6800 [ZLUDA]", major=8, minor=8, multi_processor_count=30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: facts)
     assert devices._read_card.__wrapped__(GPU).arch == "zluda"
 
 
-@pytest.mark.parametrize(("version", "backend"), [("2.9.1+rocm7.2", "dequant"), ("2.11.0+rocm7.2", "int_mm")])
-def test_a_radeon_under_windows_is_kept_from_the_matmul_that_kills_old_torch(route, monkeypatch, version, backend):
+@pytest.mark.parametrize(
+    ("version", "hip", "backend"),
+    [("2.9.1", "7.13.1", "dequant"), ("2.12.0a0", "7.2.53211-9f6f3fe", "dequant"), ("2.11.0", "7.13.1", "int_mm")],
+)
+def test_a_radeon_under_windows_is_kept_from_the_matmul_that_kills_old_torch(route, monkeypatch, version, hip, backend):
     disable(monkeypatch, "triton")
     route(CARDS["gfx1100"])  # imports all that it needs
     monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(torch.version, "hip", "7.2")
+    monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
     assert route(CARDS["gfx1100"]).backend == backend
 
@@ -307,6 +318,12 @@ def test_kitchen_is_not_offered_a_product_whose_copies_would_fill_a_small_card(m
     monkeypatch.setattr(gemm_kitchen, "find_spec", lambda _: True)
     offered = [gemm_kitchen.configs(Gemm(m, 21504, 3072, torch.float16), CARDS["sm_75"]) for m in (4608, 32760)]
     assert offered == [[None], []]
+
+
+@pytest.mark.parametrize("extra", [{"rank": 32}, {"gate": True}, {"residual": True}])
+def test_kitchen_is_not_the_only_offer_for_an_epilogue_that_ours_decline(extra, monkeypatch):
+    monkeypatch.setattr(gemm_kitchen, "find_spec", lambda _: True)
+    assert not gemm_kitchen.configs(Gemm(4096, 3072, 3072, torch.float32, **extra), CARDS["sm_75"])
 
 
 def test_noise_does_not_displace_the_first_kernel(table, clock):
