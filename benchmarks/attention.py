@@ -18,11 +18,11 @@ from torch import Tensor
 import comfyui_w8a8
 from comfyui_w8a8.kernels.attention.table import ATTENTION
 from comfyui_w8a8.ops.attention import exact
-from comfyui_w8a8.ops.attention.call import Call
+from comfyui_w8a8.ops.attention.call import Operands
 from comfyui_w8a8.ops.attention.contest import planning_ms
 from comfyui_w8a8.ops.attention.guard import sampled_error
 
-Attend = Callable[[Call], Tensor]
+Attend = Callable[[Operands], Tensor]
 
 SHAPES = {  # heads, queries, keys, head dim
     "Flux": (24, 4608, 4608, 128),
@@ -41,7 +41,7 @@ def _installed(*modules: str) -> Any:
     return None
 
 
-def _flash3(module: Any, dtype: torch.dtype, call: Call) -> Tensor:
+def _flash3(module: Any, dtype: torch.dtype, call: Operands) -> Tensor:
     out = module.flash_attn_func(*(x.transpose(1, 2).to(dtype) for x in (call.q, call.k, call.v)))
     return (out[0] if isinstance(out, tuple) else out).transpose(1, 2)
 
@@ -55,7 +55,7 @@ def _peers() -> Iterator[tuple[str, Attend]]:
         yield "comfy-kitchen INT8", lambda call: kitchen(call.q, call.k, call.v)
 
 
-def _ours(call: Call) -> Iterator[tuple[str, Attend]]:
+def _ours(call: Operands) -> Iterator[tuple[str, Attend]]:
     """The public function, then every variant of every kernel that runs here, whatever the selector would take."""
     for precision in ("exact", "int8"):
         yield f"attention({precision})", lambda c, p=precision: comfyui_w8a8.attention(c.q, c.k, c.v, precision=p)
@@ -72,7 +72,9 @@ def _ours(call: Call) -> Iterator[tuple[str, Attend]]:
 
 def kernels(shapes: Mapping[str, tuple[int, ...]] = SHAPES, device: str = "cuda") -> Iterator[dict[str, Any]]:
     for shape, (heads, queries, keys, width) in shapes.items():
-        gaussian, hard = (Call(*synthetic(kind, heads, queries, keys, width, device)) for kind in ("gaussian", "hard"))
+        gaussian, hard = (
+            Operands(*synthetic(kind, heads, queries, keys, width, device)) for kind in ("gaussian", "hard")
+        )
         rivals, errors = {}, {}
         for name, attend in (*_peers(), *_ours(gaussian)):
             try:

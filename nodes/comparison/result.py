@@ -24,14 +24,14 @@ _VERDICTS = (
 )
 
 
-class LayerError(NamedTuple):
+class LayerDifference(NamedTuple):
     name: str
     kind: str  # how the candidate stores the layer
     error: float  # of its output, relative to the reference layer's on the same input
 
 
 @dataclass(frozen=True)
-class Run:
+class Sample:
     latent: Tensor  # float32 and flat, as the model sees it
     pictures: Tensor  # [count, height, width, 3], 0 to 1
     step_seconds: float
@@ -52,9 +52,9 @@ class Run:
 
 @dataclass(frozen=True)
 class Comparison:
-    reference: Run
-    candidate: Run
-    layers: list[LayerError]  # those that differ, in the order that they run
+    reference: Sample
+    candidate: Sample
+    layers: list[LayerDifference]  # those that differ, in the order that they run
     decoded: bool  # whether the pictures came from a VAE
     unfinished: bool = False  # whether the schedule ended with noise left
     notes: Sequence[str] = ()  # closing lines
@@ -88,7 +88,7 @@ class Comparison:
         return f"Latent SNR {self.latent_snr:.1f} dB, {'' if self.decoded else 'preview '}PSNR {self.psnr:.1f} dB"
 
     @property
-    def worst_layers(self) -> list[LayerError]:
+    def worst_layers(self) -> list[LayerDifference]:
         return sorted(self.layers, key=lambda layer: -layer.error)[:_WORST_LISTED]
 
     def __str__(self) -> str:

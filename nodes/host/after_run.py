@@ -22,13 +22,13 @@ from ...kernels.runtime.log import log
 EVENT = "w8a8.after_run"
 
 
-class Run(NamedTuple):
+class SamplerRun(NamedTuple):
     """One pass of a sampler."""
 
     step_seconds: list[float]  # the first includes whatever is done only once
 
 
-Watch = Callable[[Any], Callable[[Run], Sequence[str]]]
+Watch = Callable[[Any], Callable[[SamplerRun], Sequence[str]]]
 """Is given the sampler's patcher before the first step. What it returns gives the lines after the last one."""
 
 
@@ -46,7 +46,7 @@ class _Follower:
             return None if callback is None else callback(*progress, **named)
 
         samples = executor(guider, sigmas, extra, timed, *args, **kwargs)
-        self._publish(finish(Run([end - start for start, end in pairwise(times)])))
+        self._publish(finish(SamplerRun([end - start for start, end in pairwise(times)])))
         return samples
 
     def _publish(self, lines: Sequence[str]) -> None:

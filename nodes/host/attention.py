@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...kernels.runtime.log import log
-from ...ops.attention.call import Call, Rival
+from ...ops.attention.call import Operands, Rival
 from ...ops.attention.run import NO_CALL, Settings
 from ...ops.library.attention import as_promised, promise
 from . import after_run
@@ -34,7 +34,7 @@ def _title(function: _Function) -> str:
 
 
 def _as_rival(function: _Function, upcast: bool) -> Rival:
-    def attend(call: Call) -> Tensor:
+    def attend(call: Operands) -> Tensor:
         extras: dict[str, Any] = {"skip_reshape": True, "skip_output_reshape": True}
         if call.scale is not None:
             extras["scale"] = call.scale
@@ -51,7 +51,7 @@ def _as_rival(function: _Function, upcast: bool) -> Rival:
 
 
 @torch.compiler.disable  # dynamo runs a frame that it has given up on eagerly, and would trace the launches below it
-def _route(tracker: Tracker | None, function: Any, call: Call, low_precision: bool, upcast: bool) -> Tensor:
+def _route(tracker: Tracker | None, function: Any, call: Operands, low_precision: bool, upcast: bool) -> Tensor:
     now = current_pass(tracker)
     if now is None:  # a model without the node, which has been given this compiled graph
         function = host.optimized_attention if low_precision else _exact_function(None)
@@ -73,7 +73,7 @@ def _model_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, low_precision: bool, upcast: bool
 ) -> Tensor:
     """It holds no setting, since ComfyUI reuses a compiled graph whatever a model's transformer_options are."""
-    return as_promised(_route(None, None, Call(q, k, v, mask, scale), low_precision, upcast))
+    return as_promised(_route(None, None, Operands(q, k, v, mask, scale), low_precision, upcast))
 
 
 @_model_attention.register_fake  # type: ignore[untyped-decorator]
@@ -81,7 +81,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *options: object) -> Tensor:
     return promise(q, v)
 
 
-def _read(operands: list[Any], heads: int, mask: Any, split: bool, grouped: bool, scale: Any) -> Call | None:
+def _read(operands: list[Any], heads: int, mask: Any, split: bool, grouped: bool, scale: Any) -> Operands | None:
     """The call as [batch, heads, tokens, head dim], or None if its operands are not the usual ones."""
     q, k, v = operands
     alike = q.dtype == k.dtype == v.dtype and q.device == k.device == v.device and k.shape == v.shape
@@ -104,7 +104,7 @@ def _read(operands: list[Any], heads: int, mask: Any, split: bool, grouped: bool
             return None
         if not (mask.dtype == torch.bool or mask.is_floating_point()):
             return None
-    return Call(q, k, v, mask, None if scale is None else float(scale))
+    return Operands(q, k, v, mask, None if scale is None else float(scale))
 
 
 class _Attend:
@@ -197,10 +197,10 @@ def with_attention(patcher: Any, settings: Settings) -> tuple[Any, Override]:
         earlier = earlier.earlier
     override = options[SLOT] = (_OnlyOverride if earlier is None else Override)(tracker, earlier)
 
-    def watch(sampled: Any) -> Callable[[after_run.Run], list[str]]:
+    def watch(sampled: Any) -> Callable[[after_run.SamplerRun], list[str]]:
         tracker.start()
 
-        def finish(_: after_run.Run) -> list[str]:
+        def finish(_: after_run.SamplerRun) -> list[str]:
             run = tracker.finish()
             if run.calls:
                 return run.lines()

@@ -13,7 +13,7 @@ from typing import Any
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from ...ops.attention.run import Run, Settings
+from ...ops.attention.run import Router, Settings
 from .attention_compile import compiled_pass, drop_older_graphs, is_compiled
 
 KEY = "w8a8_attention"
@@ -33,7 +33,7 @@ class _Sampling:
     """What the passes of one run share."""
 
     def __init__(self, settings: Settings) -> None:
-        self.run = Run(settings)
+        self.run = Router(settings)
         self.early = settings.exact_steps > 0
         self.names: dict[int, dict[int, str]] = {}  # for each copy of the model
         self.order: list[str] | None = None  # the block of each call of a compiled model's first pass
@@ -115,14 +115,14 @@ class Tracker:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.last_run: Run | None = None
+        self.last_run: Router | None = None
         self._sampling: _Sampling | None = None
         self._recompiled = False
 
     def start(self) -> None:
         self._sampling = _Sampling(self.settings)
 
-    def finish(self) -> Run:
+    def finish(self) -> Router:
         self.last_run, self._sampling = self.sampling().run, None
         return self.last_run
 
@@ -166,6 +166,6 @@ def current_pass(tracker: Tracker | None) -> Pass | None:
     return now if now is not None or tracker is None else Pass(tracker.sampling(), {})
 
 
-def last_run(patcher: Any) -> Run | None:
+def last_run(patcher: Any) -> Router | None:
     """The account of the last sampling run, if the patcher has the node."""
     return next((tracker.last_run for tracker in patcher.get_wrappers(WrappersMP.APPLY_MODEL, KEY)), None)

@@ -17,8 +17,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from ...ops.attention.guard import Level
-from ...ops.attention.run import Run as AttentionRun
-from ..comparison.result import Comparison, LayerError, Run
+from ...ops.attention.run import Router
+from ..comparison.result import Comparison, LayerDifference, Sample
 from .attention_state import last_run
 from .layer import QLinear
 from .linears import linears
@@ -57,26 +57,28 @@ def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None)
         # Without the format's offset, which would count as signal.
         inner = [formats[0].process_in(parts[0]), *parts[1:]]
         pictures = vae.decode(parts[0]).flatten(0, -4)[..., :3] if decoded else _preview(inner[0], formats[0])
-        runs.append(Run(torch.cat([part.flatten() for part in inner]).float().cpu(), pictures.float().cpu(), *figures))
+        runs.append(
+            Sample(torch.cat([part.flatten() for part in inner]).float().cpu(), pictures.float().cpu(), *figures)
+        )
     return Comparison(runs[0], runs[1], layers, decoded, sampling.ends_early, notes)
 
 
-def _attention_lines(side: str, run: AttentionRun | None) -> list[str]:
+def _attention_lines(side: str, run: Router | None) -> list[str]:
     return [] if run is None else [f"{side}'s attention:", *(f"  {line}" for line in run.lines())]
 
 
-def _attention_errors(run: AttentionRun | None) -> list[LayerError]:
+def _attention_errors(run: Router | None) -> list[LayerDifference]:
     """What the guard measured, which is on the candidate's own q, k and v."""
     kinds = {Level.INT8: "INT8 attention", Level.HALF_PV: "16-bit P.V"}
     errors = {} if run is None else run.errors()
-    return [LayerError(f"{block}.attention", kinds[level], error) for block, (error, level) in errors.items()]
+    return [LayerDifference(f"{block}.attention", kinds[level], error) for block, (error, level) in errors.items()]
 
 
-def _in_running_order(errors: list[LayerError], layers: list[str]) -> list[LayerError]:
+def _in_running_order(errors: list[LayerDifference], layers: list[str]) -> list[LayerDifference]:
     """A block's attention goes before its first layer."""
     places = {name: place for place, name in enumerate(layers)}
 
-    def place(error: LayerError) -> int:
+    def place(error: LayerDifference) -> int:
         if error.name in places:
             return places[error.name]
         block = error.name.removesuffix("attention")
@@ -100,7 +102,7 @@ def _preview(latent: Tensor, latent_format: Any) -> Tensor:
 
 
 def _timed(model: Any, sampling: Sampling) -> tuple[Any, tuple[float, int, int, int | None]]:
-    """The samples, and the fields of `Run` from `step_seconds` on."""
+    """The samples, and the fields of `Sample` from `step_seconds` on."""
     model, device = model.clone(), model.load_device
     marks: list[float] = []
     resident = 0
@@ -159,7 +161,7 @@ def _record_layers(model: Any, sampling: Sampling) -> dict[str, _Example]:
     return examples
 
 
-def _layer_errors(model: Any, sampling: Sampling, examples: dict[str, _Example]) -> list[LayerError]:
+def _layer_errors(model: Any, sampling: Sampling, examples: dict[str, _Example]) -> list[LayerDifference]:
     errors = []
 
     # During a step, since only then are the weights loaded and the LoRAs applied.
@@ -173,9 +175,9 @@ def _layer_errors(model: Any, sampling: Sampling, examples: dict[str, _Example])
             y = _some_columns(layer(x.to(model.load_device, dtype)))
             error = float(((y - expected).norm() / expected.norm().clamp_min(1e-30)).nan_to_num(math.inf, math.inf))
             if isinstance(layer, QLinear) and error:
-                errors.append(LayerError(name, layer.format.scheme + " 2:4" * layer.format.sparse, error))
+                errors.append(LayerDifference(name, layer.format.scheme + " 2:4" * layer.format.sparse, error))
             elif error > max(torch.finfo(x.dtype).eps / 2, 1e-5):  # more than another order of summing would give
-                errors.append(LayerError(name, "not W8A8", error))
+                errors.append(LayerDifference(name, "not W8A8", error))
 
     _briefly(sampling, steps=1).run(observable(model), measure)
     return errors

@@ -11,14 +11,14 @@ import torch
 
 from ...kernels.runtime.log import warn_once
 from . import replay
-from .after_run import Run
+from .after_run import SamplerRun
 from .layer import quantized_layers
 from .layout import LayerTag
 
 KEY = "w8a8"
 
 
-def watch(patcher: Any) -> Callable[[Run], list[str]]:
+def watch(patcher: Any) -> Callable[[SamplerRun], list[str]]:
     """The lines that the converting node shows after a run."""
     from .fused import account, journal  # which only a conversion should import
 

@@ -13,7 +13,7 @@ from .unwritten import Unwritten
 
 
 @dataclass(slots=True)
-class Call:
+class Operands:
     """The operands of `scaled_dot_product_attention`, as [batch, heads, tokens, head dim]."""
 
     q: Tensor
@@ -52,7 +52,7 @@ class Call:
         # The kernels drop a key whose value is very low, which is right only beside a key whose value is not.
         return mask - mask.amax(1, keepdim=True).float().nan_to_num(neginf=0)
 
-    def written(self) -> Call:
+    def written(self) -> Operands:
         if self.unwritten is not None:
             self.unwritten.write()
         return self
@@ -63,4 +63,4 @@ class Call:
 
 class Rival(NamedTuple):
     name: str  # for people, and for the cache of timings
-    attend: Callable[[Call], Tensor]
+    attend: Callable[[Operands], Tensor]

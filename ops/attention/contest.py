@@ -16,7 +16,7 @@ from ...kernels.runtime.device import is_capturing, is_nearly_full, is_out_of_me
 from ...kernels.runtime.log import log, warn_once
 from ...kernels.runtime.memory import unrecorded
 from .. import search
-from .call import Call, Rival
+from .call import Operands, Rival
 
 _SHORTEST = 512
 _MOST_TOKENS, _MOST_ROWS = 1 << 15, 1 << 18  # of what is timed: a side of the scores, and heads times tokens
@@ -82,7 +82,7 @@ def _search(rivals: Sequence[Rival], problem: Attention, device: torch.device, p
             q, k, v, kept, _ = ATTENTION.example(timed, device)
             if is_nearly_full(device):
                 return _untimed()
-            call = Call(q, k, v, None if kept is None else kept[:, None, None].to(q.dtype).log())
+            call = Operands(q, k, v, None if kept is None else kept[:, None, None].to(q.dtype).log())
             expected = rivals[0].attend(call)
             able = [rivals[0], *(rival for rival in rivals[1:] if _agrees(rival, call, expected))]
             times = search.call_times([partial(rival.attend, call) for rival in able], device)
@@ -104,7 +104,7 @@ def _untimed() -> search.Found:
     return [], False
 
 
-def _agrees(rival: Rival, call: Call, expected: Tensor) -> bool:
+def _agrees(rival: Rival, call: Operands, expected: Tensor) -> bool:
     try:
         off = (rival.attend(call) - expected).norm(dtype=torch.float32) / expected.norm(dtype=torch.float32)
     except RuntimeError as error:
@@ -115,10 +115,10 @@ def _agrees(rival: Rival, call: Call, expected: Tensor) -> bool:
     return bool(off <= _AGREEMENT)
 
 
-def planning_ms(attend: Callable[[Call], Tensor], call: Call, usual_ms: float) -> float:
+def planning_ms(attend: Callable[[Operands], Tensor], call: Operands, usual_ms: float) -> float:
     """What the first call at a length takes beyond the usual time."""
     device, start = call.q.device, time.perf_counter()
-    attend(Call(call.q[:, :, : max(call.q.shape[2] - next(_trims), 1)], call.k, call.v, call.mask))
+    attend(Operands(call.q[:, :, : max(call.q.shape[2] - next(_trims), 1)], call.k, call.v, call.mask))
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
     return max((time.perf_counter() - start) * 1e3 - usual_ms, 0)

@@ -15,7 +15,7 @@ from torch.backends import cuda
 from ...kernels.attention.table import Attention
 from ...kernels.runtime.device import card, is_out_of_memory
 from ...kernels.runtime.log import warn_once
-from .call import Call, Rival
+from .call import Operands, Rival
 from .contest import chosen_once, is_short, winner
 
 _choices: dict[tuple[Any, ...], Rival | None] = {}
@@ -25,7 +25,7 @@ class RefusedError(RuntimeError):
     """torch says beforehand that a kernel does not take these operands."""
 
 
-def _plain(call: Call) -> Tensor:
+def _plain(call: Operands) -> Tensor:
     q, k, v, mask = call.q, call.k, call.v, call.mask
     if mask is not None and mask.is_floating_point():
         mask = mask.to(q.dtype)
@@ -35,25 +35,25 @@ def _plain(call: Call) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=call.scale, enable_gqa=grouped)
 
 
-def _require(can_use: Callable[[Any], bool], call: Call, grouped: bool) -> None:
+def _require(can_use: Callable[[Any], bool], call: Operands, grouped: bool) -> None:
     if not can_use(cuda.SDPAParams(call.q, call.k, call.v, None, 0.0, False, grouped)):
         raise RefusedError("torch does not offer it for these sizes or strides")
 
 
-def _flash(call: Call) -> Tensor:
+def _flash(call: Operands) -> Tensor:
     _require(cuda.can_use_flash_attention, call, call.grouped)
     out: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(call.q, call.k, call.v, scale=call.scale)[0]
     return out
 
 
-def _cudnn(call: Call) -> Tensor:
+def _cudnn(call: Operands) -> Tensor:
     _require(cuda.can_use_cudnn_attention, call, call.grouped)
     op = torch.ops.aten._scaled_dot_product_cudnn_attention
     out: Tensor = op(call.q, call.k, call.v, None, False, scale=call.scale)[0]
     return out
 
 
-def _efficient(call: Call) -> Tensor:
+def _efficient(call: Operands) -> Tensor:
     _require(cuda.can_use_efficient_attention, call, False)
     op = torch.ops.aten._scaled_dot_product_efficient_attention
     out: Tensor = op(call.q, call.k, call.v, None, False, scale=call.scale)[0]
@@ -78,13 +78,13 @@ def exact_kernel(problem: Attention, device: torch.device, default: Rival) -> Ri
     return chosen_once(_choices, _fastest, problem, device, default) or default
 
 
-def exact_attention(call: Call, default: Rival = TORCH_DEFAULT) -> tuple[Tensor, str]:
+def exact_attention(call: Operands, default: Rival = TORCH_DEFAULT) -> tuple[Tensor, str]:
     """The result, and the name of the kernel that gave it."""
     kernel = exact_kernel(call.problem, call.q.device, default) if call.k.shape == call.v.shape else default
     return attend_with(kernel, call, default)
 
 
-def attend_with(kernel: Rival, call: Call, default: Rival) -> tuple[Tensor, str]:
+def attend_with(kernel: Rival, call: Operands, default: Rival) -> tuple[Tensor, str]:
     """A kernel that won at one length or layout may refuse another."""
     if kernel is not default:
         try:

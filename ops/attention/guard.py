@@ -17,7 +17,7 @@ from torch import Tensor
 from ...kernels.runtime.device import is_capturing
 from ...kernels.runtime.memory import CHUNK_ELEMENTS, unrecorded
 from ..select import Selection
-from .call import Call, Rival
+from .call import Operands, Rival
 from .int8 import int8_attention, int8_kernel
 
 _ROWS = 64
@@ -31,7 +31,7 @@ class Level(Enum):
     EXACT = "the exact kernel"
 
 
-def sampled_error(call: Call, out: Tensor) -> float:
+def sampled_error(call: Operands, out: Tensor) -> float:
     """The relative L2 distance of `out` from attention in float32, on some rows of every head. It waits for the GPU."""
     (batch, heads, queries, width), (_, kv_heads, keys, _) = call.q.shape, call.k.shape
     spread = sorted({int(index * _GOLDEN % 1 * queries) for index in range(_ROWS)})
@@ -67,7 +67,7 @@ class Site:
         """Whether the next call is compared."""
         return self.limit > 0 and self.calls in _CHECKED_CALLS
 
-    def attend(self, call: Call, kernel: Selection, default: Rival) -> tuple[Tensor, str] | None:
+    def attend(self, call: Operands, kernel: Selection, default: Rival) -> tuple[Tensor, str] | None:
         """The result and the kernel's name, or None if the exact kernel has to run. `kernel` is the INT8 one."""
         checks = self.is_due and not is_capturing(call.q.device)
         self.calls += 1

@@ -13,7 +13,7 @@ from ...kernels.attention.table import ATTENTION, Attention
 from ...kernels.runtime.device import card
 from ...kernels.runtime.reasons import Reason
 from ..select import NoKernelError, Selection, select
-from .call import Call, Rival
+from .call import Operands, Rival
 from .contest import chosen_once, is_short, winner
 from .exact import attend_with, exact_kernel
 
@@ -37,7 +37,7 @@ def obstacle(device: torch.device) -> Reason | None:
     return max(reversed(reasons), key=lambda reason: reason.kind.value)
 
 
-def int8_kernel(call: Call, default: Rival, half_pv: bool = False) -> Selection | str:
+def int8_kernel(call: Operands, default: Rival, half_pv: bool = False) -> Selection | str:
     """The kernel, or what the call has against it. `default` is as for `exact_attention`."""
     if not call.masks_keys_only:
         return "the mask differs between queries or heads"
@@ -67,11 +67,11 @@ def _choose(problem: Attention, device: torch.device, default: Rival) -> Selecti
     return ours
 
 
-def _at_its_size(half_pv: bool, call: Call) -> Tensor:
+def _at_its_size(half_pv: bool, call: Operands) -> Tensor:
     return int8_attention(select(ATTENTION, call.problem._replace(half_pv=half_pv), call.q.device), call)
 
 
-def int8_attention(kernel: Selection, call: Call, release: bool = False) -> Tensor:
+def int8_attention(kernel: Selection, call: Operands, release: bool = False) -> Tensor:
     """With `release`, the call lets go of q, k and v once they are rounded, before the result is allocated.
 
     Unwritten q and k may then never be written.

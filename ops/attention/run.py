@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..convert.globs import matches, parse_exclude
 from ..text import examples, printable
-from .call import Call, Rival
+from .call import Operands, Rival
 from .exact import exact_attention
 from .guard import Level, Site
 from .int8 import int8_kernel
@@ -62,7 +62,7 @@ class Settings:
         return settings
 
 
-class Run:
+class Router:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.sites: dict[tuple[Any, ...], Site] = {}  # a key starts with the block's name
@@ -85,7 +85,7 @@ class Run:
             self._is_chosen(block)
         self._exact[reason if self.settings.precision == "int8" else "", kernel] += 1
 
-    def attend(self, call: Call, default: Rival, block: str, turn: Hashable, reason: str = "") -> Tensor:
+    def attend(self, call: Operands, default: Rival, block: str, turn: Hashable, reason: str = "") -> Tensor:
         """`turn` tells a block's calls apart. With a `reason`, the call is exact for that reason."""
         if self._is_chosen(block):
             reason = "the block is in exact_blocks"
@@ -104,16 +104,16 @@ class Run:
         self.count_exact(reason, name, block)
         return out
 
-    def unguarded(self) -> Run:
+    def unguarded(self) -> Router:
         """A run with no calls yet, that sends each call where this one would and checks none."""
-        run = Run(replace(self.settings, max_error=0))
+        run = Router(replace(self.settings, max_error=0))
         run.sites = {key: Site(0, site.level) for key, site in self.sites.items()}
         return run
 
     def forget_idle_sites(self) -> None:
         self.sites = {key: site for key, site in self.sites.items() if site.calls}
 
-    def add(self, other: Run) -> None:
+    def add(self, other: Router) -> None:
         self._rounded += other._rounded
         self._exact += other._exact
         for key, site in other.sites.items():

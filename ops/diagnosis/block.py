@@ -33,7 +33,7 @@ _BLOCKS_A_TURN = 3  # in a row, so that launching overlaps with running as it do
 _MOST_ERROR = 0.08
 
 _Pair = tuple[Tensor, Tensor]
-_Step = Callable[..., Tensor]  # as `Block._fused`
+_Step = Callable[..., Tensor]  # as `TrialBlock._fused`
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Timing:
     kernels: tuple[str, ...] = ()  # for ComfyUI's INT8, the backends of comfy-kitchen
 
 
-class Block:
+class TrialBlock:
     def __init__(self, device: torch.device) -> None:
         self.device, self.dtype = device, dtype = device, usual_dtype(device)
         self.tokens, self.width = tokens, width = (4096, 3072) if device.type == "cuda" else (64, 256)

@@ -14,7 +14,7 @@ from ...kernels.runtime.log import log, warn_once
 from .. import select
 from ..versions import require_torch
 from .backends import CASES, FAILED, OK, Finding, Layer, OtherKernel, other_kernels
-from .block import Block, Timing
+from .block import Timing, TrialBlock
 from .environment import environment
 
 JSON_VERSION = 1
@@ -68,7 +68,7 @@ def _check_others(device: torch.device, say: Say) -> list[OtherKernel]:
 def _time_block(device: torch.device, in_comfyui: bool, say: Say) -> tuple[dict[str, int], list[Timing]]:
     """Nothing, if the card has no room."""
     try:
-        block = Block(device)
+        block = TrialBlock(device)
         say(f"One transformer block of {block.tokens} tokens and width {block.width}, with attention, in int8_convrot.")
         timings = block.timings(in_comfyui)
     except RuntimeError as error:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels.attention.ref import empty_output
 from ...kernels.runtime.log import warn_once
-from ..attention.call import Call
+from ..attention.call import Operands
 from ..attention.exact import TORCH_DEFAULT, exact_attention
 from ..attention.int8 import int8_attention, int8_kernel
 from ..attention.run import check_precision
@@ -40,17 +40,17 @@ def _fault(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
     return None
 
 
-def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, precision: str) -> Call:
+def check_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, precision: str) -> Operands:
     """Raises ValueError for operands that do not fit each other, since kernels work on bare addresses."""
     check_precision(precision)
     if fault := _fault(q, k, v, mask):
         raise ValueError(f"attention: {fault}. q is {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}.")
     if k.shape[0] != q.shape[0]:
         k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
-    return Call(q, k, v, None if mask is None else mask[(None,) * (4 - mask.dim())], scale)
+    return Operands(q, k, v, None if mask is None else mask[(None,) * (4 - mask.dim())], scale)
 
 
-def routed(call: Call, precision: str) -> Tensor:
+def routed(call: Operands, precision: str) -> Tensor:
     if precision == "int8":
         kernel = int8_kernel(call, TORCH_DEFAULT)
         if not isinstance(kernel, str):

@@ -116,7 +116,7 @@ def test_it_tries_the_kernels_that_no_plain_layer_reaches(monkeypatch):
 def test_the_three_blocks_compute_the_same_and_name_their_kernels(monkeypatch, dtype):
     pytest.importorskip("comfy_kitchen")
     monkeypatch.setattr(block, "usual_dtype", lambda _: dtype)
-    plain, ours, theirs = block.Block(CPU).timings(in_comfyui=False)
+    plain, ours, theirs = block.TrialBlock(CPU).timings(in_comfyui=False)
     assert plain.microseconds > 0 and 0.005 < ours.error < 0.03 and 0.005 < theirs.error < 0.03
     assert ours.kernels == ("gemm_int_mm", "qk_rope_torch", "quantize_torch")
     assert theirs.kernels == ("comfy-kitchen's eager backend",)

@@ -7,7 +7,7 @@ from comfy.samplers import KSAMPLER, sampler_object
 from comfy_extras.nodes_custom_sampler import Noise_RandomNoise, SamplerCustom
 
 from comfyui_w8a8.nodes.compare import W8A8Compare
-from comfyui_w8a8.nodes.comparison.result import Comparison, Run
+from comfyui_w8a8.nodes.comparison.result import Comparison, Sample
 from comfyui_w8a8.nodes.comparison.sheet import draw
 from comfyui_w8a8.nodes.host import comparing
 from comfyui_w8a8.nodes.host.sampling import Sampling
@@ -185,7 +185,7 @@ def test_a_sampler_that_never_calls_the_model_is_named(changes, message):
 
 
 def video(scale):
-    return Run(
+    return Sample(
         torch.ones(8) * scale, torch.linspace(0, 0.5, 9).view(9, 1, 1, 1).expand(9, 8, 8, 3) * scale, 1, 1, 0, None
     )
 

@@ -22,7 +22,7 @@ from comfyui_w8a8.nodes.host import compat, replay
 from comfyui_w8a8.nodes.host.attention_state import last_run
 from comfyui_w8a8.nodes.host.layer import Revision
 from comfyui_w8a8.nodes.host.replay import program, reach, unit
-from comfyui_w8a8.nodes.host.replay.run import Run
+from comfyui_w8a8.nodes.host.replay.run import Replayer
 from comfyui_w8a8.nodes.host.replay.state import State
 from comfyui_w8a8.ops.attention import guard
 from support import models, patching, replay_modes, replaying
@@ -167,7 +167,7 @@ def test_prompts_that_comfyui_would_batch_stay_on_one_device():
 
     def moved(*kinds):
         tables = [{"y": kind(torch.ones(2))} for kind in kinds]
-        run = Run(pair()[0].model, backend()(pair()[0].load_device), 4)
+        run = Replayer(pair()[0].model, backend()(pair()[0].load_device), 4)
         run.means.device = torch.device("meta")
         run.move_conditioning({"positive": [{"model_conds": table} for table in tables]})
         return [table["y"].cond.is_meta for table in tables]

@@ -15,10 +15,10 @@ from comfyui_w8a8.kernels.attention.table import ATTENTION
 from comfyui_w8a8.kernels.runtime.device import Card
 from comfyui_w8a8.ops import search
 from comfyui_w8a8.ops.attention import contest, exact, int8
-from comfyui_w8a8.ops.attention.call import Call, Rival
+from comfyui_w8a8.ops.attention.call import Operands, Rival
 from comfyui_w8a8.ops.attention.exact import TORCH_DEFAULT, exact_attention
 from comfyui_w8a8.ops.attention.guard import sampled_error
-from comfyui_w8a8.ops.attention.run import Run, Settings, names_block
+from comfyui_w8a8.ops.attention.run import Router, Settings, names_block
 from comfyui_w8a8.ops.select import Selection, select
 from support import kernels
 
@@ -27,7 +27,7 @@ OURS = "attention_torch"
 
 
 def call(kind="gaussian", queries=512, keys=512, heads=1, device="cpu"):
-    return Call(*synthetic(kind, heads, queries, keys, 64, device))
+    return Operands(*synthetic(kind, heads, queries, keys, 64, device))
 
 
 def restart(monkeypatch):
@@ -77,7 +77,7 @@ class ScriptedCard:
         return exact_attention(call(**sizes), self.default)[1]
 
     def lines(self, kind="gaussian", **sizes):
-        run = Run(Settings())
+        run = Router(Settings())
         run.attend(call(kind, **sizes), self.default, "blocks.0", 0)
         return "\n".join(run.lines())
 
@@ -115,7 +115,7 @@ def test_a_card_too_full_for_a_timing_is_named(card, monkeypatch, caplog):
 
 
 def test_a_sink_that_appears_in_a_four_step_run_is_found():
-    run = Run(Settings())
+    run = Router(Settings())
     for kind in ("gaussian", "sink", "sink", "sink"):
         last = call(kind, 64, 4608)
         out = run.attend(last, TORCH_DEFAULT, "blocks.0", 0)
@@ -185,7 +185,7 @@ def test_the_guard_passes_over_16_bit_pv_where_exact_is_faster(card):
 def test_a_call_reaches_the_cards_own_kernels(tc_device, monkeypatch):
     monkeypatch.setattr(contest, "_SHORTEST", 1)
     restart(monkeypatch)
-    run, one = Run(Settings()), call("sink", 16, 200, device=tc_device)
+    run, one = Router(Settings()), call("sink", 16, 200, device=tc_device)
     one.mask = torch.zeros(1, 1, 1, 200, device=tc_device)
     one.mask[..., 150:] = -torch.finfo(torch.float32).max
     assert sampled_error(one, run.attend(one, TORCH_DEFAULT, "blocks.0", 0)) < 0.03
@@ -204,7 +204,7 @@ def test_torchs_ops_take_our_arguments(backend, monkeypatch):
     monkeypatch.setattr(exact, "_require", lambda *_: None)
     with FakeTensorMode():
         q, k = (torch.empty(2, 4, length, 64, dtype=torch.bfloat16, device="cuda") for length in (600, 700))
-        assert backend.attend(Call(q, k, k, scale=0.1)).shape == q.shape
+        assert backend.attend(Operands(q, k, k, scale=0.1)).shape == q.shape
 
 
 @pytest.mark.gpu
@@ -212,7 +212,7 @@ def test_torchs_ops_take_our_arguments(backend, monkeypatch):
 @pytest.mark.parametrize("kv_heads", [4, 2])
 def test_torchs_kernels_are_right_or_refuse(backend, kv_heads):
     q, k, v = synthetic("hard", 4, 700, 900, 128, "cuda")
-    one = Call(q.half(), k[:, :kv_heads].half(), v[:, :kv_heads].half(), scale=0.05)
+    one = Operands(q.half(), k[:, :kv_heads].half(), v[:, :kv_heads].half(), scale=0.05)
     try:
         out = backend.attend(one)
     except exact.RefusedError as error:
@@ -242,9 +242,9 @@ def test_a_real_search_leaves_torchs_flags_alone_and_repeats(precision, monkeypa
 @pytest.mark.parametrize("mask", [None, torch.arange(512).view(1, 1, 1, -1) < 300])
 def test_the_sample_of_rows_finds_the_whole_error(mask):
     q, k, v = synthetic("gaussian", 4, 300, 512, 64)
-    one = Call(q, k[:, :2], v[:, :2], mask, 0.2)
+    one = Operands(q, k[:, :2], v[:, :2], mask, 0.2)
     out = attention(one.q, one.k, one.v, mask, 0.2)
-    whole = TORCH_DEFAULT.attend(Call(one.q.float(), one.k.float(), one.v.float(), mask, 0.2))
+    whole = TORCH_DEFAULT.attend(Operands(one.q.float(), one.k.float(), one.v.float(), mask, 0.2))
     assert sampled_error(one, out) == pytest.approx(relative_error(out, whole), rel=0.1)
 
 
@@ -253,7 +253,7 @@ def test_the_sample_of_rows_finds_the_whole_error(mask):
     [(0, 0.1, 1, "2 of 2"), (3, 0.005, 0.03, "to 16-bit P.V: INT8 was off"), (0.5, 0, 0.005, "to the exact kernel")],
 )
 def test_the_guard_moves_a_block_with_a_sink_from_its_first_call_on(max_error, least, most, line):
-    run, sink = Run(Settings(max_error=max_error)), call("sink", 64, 2048)
+    run, sink = Router(Settings(max_error=max_error)), call("sink", 64, 2048)
     expected = scaled_dot_product_attention(sink.q.float(), sink.k.float(), sink.v.float())
     first, second = (run.attend(call("sink", 64, 2048), TORCH_DEFAULT, "blocks.1", 0) for _ in range(2))
     assert torch.equal(first, second) and least < relative_error(first, expected) < most
@@ -261,7 +261,7 @@ def test_the_guard_moves_a_block_with_a_sink_from_its_first_call_on(max_error, l
 
 
 def test_a_sink_that_forms_later_in_the_run_is_found_and_other_calls_stay():
-    run = Run(Settings())
+    run = Router(Settings())
     for kind in ["gaussian"] * 9 + ["sink"] * 2:
         run.attend(call(kind, 8, 512), TORCH_DEFAULT, "blocks.1", 0)
         run.attend(call("gaussian", 8, 512), TORCH_DEFAULT, "blocks.1", 1)

@@ -15,7 +15,7 @@ from .stock import is_patched, stock_class
 _GAINS = ("norms", "activations", "residuals", "shared inputs", "RoPEs")
 
 
-class Block(NamedTuple):
+class BlockAccount(NamedTuple):
     name: str
     gains: tuple[int, ...] = ()  # as `_GAINS` lists them, at the call that had fewest
     visitors: tuple[str, ...] = ()
@@ -44,13 +44,13 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
-def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
+def blocks(module: nn.Module, stacked: bool = False) -> Iterator[BlockAccount]:
     """The outermost blocks that have run. Embedders and heads, which are in no list of modules, do not count."""
     if not stacked:
         for child in module.children():
             yield from blocks(child, isinstance(module, nn.ModuleList))
         return
-    name, entry = type(module).__name__, journal.entries.get(module, journal.Entry())
+    name, entry = type(module).__name__, journal.entries.get(module, journal.BlockHistory())
     fused = [outcome for outcome in entry.outcomes if outcome.unfused is None]
     reasons = {outcome.unfused for outcome in entry.outcomes if outcome.unfused is not None}
     if hasattr(type(module), "w8a8_stock") and stock_class(module) is type(module):
@@ -58,13 +58,15 @@ def blocks(module: nn.Module, stacked: bool = False) -> Iterator[Block]:
     visitors = sorted({visitor for outcome in entry.outcomes for visitor in outcome.visitors})
     if reasons:
         reason = min(reasons)
-        yield Block(name, visitors=tuple(visitor for visitor in visitors if visitor not in reason), unfused=reason)
+        yield BlockAccount(
+            name, visitors=tuple(visitor for visitor in visitors if visitor not in reason), unfused=reason
+        )
     elif fused:
         gains = min((tuple(dict(outcome.gains).get(gain, 0) for gain in _GAINS) for outcome in fused), key=sum)
         faults = sorted({fault for outcome in fused for fault in outcome.distrusted})
-        yield Block(name, gains, tuple(visitors), tuple(faults))
+        yield BlockAccount(name, gains, tuple(visitors), tuple(faults))
     elif stock_class(module) is not type(module) and is_patched(module, "forward"):
-        yield Block(name, unfused=f"{origin(module.forward)} has replaced their forward")
+        yield BlockAccount(name, unfused=f"{origin(module.forward)} has replaced their forward")
     else:
         for child in module.children():
             yield from blocks(child, True)

@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Entry:
+class BlockHistory:
     outcomes: set[Outcome] = field(default_factory=set)
     recording: Any = None  # the one that served it last
     recordings: int = 0  # that it has made
@@ -32,11 +32,11 @@ class _Runs:
 
 
 runs = _Runs()
-entries: WeakKeyDictionary[nn.Module, Entry] = WeakKeyDictionary()
+entries: WeakKeyDictionary[nn.Module, BlockHistory] = WeakKeyDictionary()
 
 
-def entry(block: nn.Module) -> Entry:
-    return entries.get(block) or entries.setdefault(block, Entry())
+def entry(block: nn.Module) -> BlockHistory:
+    return entries.get(block) or entries.setdefault(block, BlockHistory())
 
 
 def start_run(only: nn.Module | None = None) -> None:

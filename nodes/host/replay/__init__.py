@@ -42,7 +42,7 @@ def _obstacle(patcher: Any, options: dict[str, Any]) -> str | None:
 
 
 def _sample(executor: Any, guider: Any, sigmas: Any, extra: Any, callback: Any, *args: Any, **kwargs: Any) -> Any:
-    from .run import Run  # which imports the fusion, as only a conversion should
+    from .run import Replayer  # which imports the fusion, as only a conversion should
 
     patcher, _thread.lines = guider.model_patcher, []
     if (graphs := graphs_for(patcher.load_device)) is None:
@@ -51,7 +51,7 @@ def _sample(executor: Any, guider: Any, sigmas: Any, extra: Any, callback: Any, 
         _thread.lines = [f"The model was not replayed, because {reason}."]
         with _runs[patcher.model].paused() if patcher.model in _runs else nullcontext():
             return executor(guider, sigmas, extra, callback, *args, **kwargs)
-    run = _runs[patcher.model] = Run(patcher.model, graphs, len(sigmas) - 1)
+    run = _runs[patcher.model] = Replayer(patcher.model, graphs, len(sigmas) - 1)
 
     def counting(*progress: Any, **named: Any) -> Any:
         run.means.steps_left -= 1

@@ -21,7 +21,7 @@ from ....kernels.runtime.graphs import NOT_WARM, CaptureError, Graphs
 from ....kernels.runtime.log import warn_once
 from .. import compat
 from ..fused.origin import origin
-from .spans import Layout, bits, clones, copy, empty, spans_of
+from .spans import Arrangement, bits, clones, copy, empty, spans_of
 from .state import State
 from .values import Form, Guests, Values
 
@@ -32,9 +32,9 @@ class Exchange(NamedTuple):
     """The form of a call and of its effect, with the layout of the tensors of each."""
 
     asked: Form
-    given: Layout
+    given: Arrangement
     effect: Form
-    made: Layout
+    made: Arrangement
 
 
 class Answer(NamedTuple):
@@ -53,7 +53,7 @@ class Checksums:
         self.sums: list[Tensor] = []
         self.seconds = 0.0
 
-    def add(self, layout: Layout, spans: list[Tensor]) -> None:
+    def add(self, layout: Arrangement, spans: list[Tensor]) -> None:
         start = time.perf_counter()
         self.sums += (x.sum(dtype=x.dtype) for x in map(bits, layout.tensors(spans)))
         self.seconds += time.perf_counter() - start
@@ -62,7 +62,7 @@ class Checksums:
         return len(self.sums) == len(other.sums) and all(map(torch.equal, self.sums, other.sums))
 
 
-class Diverged(Exception):
+class MustRestart(Exception):
     """The graphs cannot go on. The call has to start again, and must not ask for these answers twice."""
 
     def __init__(self, reason: str, answers: list[Answer]) -> None:
@@ -70,7 +70,7 @@ class Diverged(Exception):
         self.answers = answers
 
 
-class Call:
+class ModuleCall:
     """A call of a module that is about to be made."""
 
     def __init__(
@@ -115,7 +115,7 @@ class Outline(NamedTuple):
         return [size for exchange in exchanges for size in (*exchange.given.sizes, *exchange.made.sizes)]
 
 
-def observe(call: Call, draws: Callable[[], int]) -> tuple[Any, Outline, str | None]:
+def observe(call: ModuleCall, draws: Callable[[], int]) -> tuple[Any, Outline, str | None]:
     """An ordinary call: its result, its outline, and why it cannot be captured, if that has shown.
 
     `draws` counts the random numbers that the device has given.
@@ -144,7 +144,7 @@ def observe(call: Call, draws: Callable[[], int]) -> tuple[Any, Outline, str | N
 
 
 def _answered(
-    call: Call, answer: Answer, slot: int, args: Any, kwargs: Any, stop: Callable[[list[Tensor]], None]
+    call: ModuleCall, answer: Answer, slot: int, args: Any, kwargs: Any, stop: Callable[[list[Tensor]], None]
 ) -> Any:
     """Do to a patch's arguments what `answer` says. `stop` sees their bytes first."""
     inner = call.side([], detoured=True)
@@ -157,7 +157,7 @@ def _answered(
     return inner.apply(answer.exchange.effect, answer.exchange.made.tensors(spans + clones(answer.made)))
 
 
-def restart(call: Call, answers: list[Answer], checksums: Checksums | None = None) -> tuple[Form, list[Tensor]]:
+def restart(call: ModuleCall, answers: list[Answer], checksums: Checksums | None = None) -> tuple[Form, list[Tensor]]:
     """An ordinary call, whose first patches have answered already."""
     waiting = answers[::-1]
 
@@ -202,7 +202,7 @@ class Buffers:
 class Program:
     """Raises `CaptureError`, or whatever else the capture has raised."""
 
-    def __init__(self, call: Call, outline: Outline, state: State, graphs: Graphs, buffers: Buffers) -> None:
+    def __init__(self, call: ModuleCall, outline: Outline, state: State, graphs: Graphs, buffers: Buffers) -> None:
         self.state = state
         taken = buffers.take(outline.buffer_sizes)
 
@@ -214,7 +214,7 @@ class Program:
         self._launches = graphs.capture(lambda cut: self._capture(call, cut))
         self._unlaunched: list[Callable[[], None]] = []  # of the call that is under way
 
-    def _capture(self, call: Call, cut: Callable[[], None]) -> None:
+    def _capture(self, call: ModuleCall, cut: Callable[[], None]) -> None:
         waiting = iter(self.stops)
 
         def visit(slot: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -244,7 +244,7 @@ class Program:
         for launch in self._launches:
             launch()
 
-    def compute(self, call: Call, checksums: Checksums | None) -> None:
+    def compute(self, call: ModuleCall, checksums: Checksums | None) -> None:
         """Leaves the result in the buffers, and the caller's values as they were."""
         copy(self.whole.given, call.spans)
         answers: list[Answer] = []
@@ -257,9 +257,9 @@ class Program:
                 answers.append(self._ask(call, stop))
                 if answers[-1] is not stop:
                     name = origin(call.guests.patches[stop.slot])
-                    raise Diverged(f"the answers of {name} keep changing in form", answers)
+                    raise MustRestart(f"the answers of {name} keep changing in form", answers)
                 if not (self._unlaunched and self.state.is_current):
-                    raise Diverged("its weights keep moving", answers)
+                    raise MustRestart("its weights keep moving", answers)
             self._launch_next(answers)
         finally:
             self.abandon()
@@ -271,7 +271,7 @@ class Program:
             self._unlaunched.clear()
             if not is_out_of_memory(error):
                 raise
-            raise Diverged("there is too little free memory", answers) from None
+            raise MustRestart("there is too little free memory", answers) from None
 
     def abandon(self) -> None:
         """End the call that is under way. Its other graphs free what the first ones have allocated.
@@ -284,7 +284,7 @@ class Program:
                 launch()
 
     @staticmethod
-    def _ask(call: Call, stop: Answer) -> Answer:
+    def _ask(call: ModuleCall, stop: Answer) -> Answer:
         given = clones(stop.given)  # the patch may keep them
         effect, tensors, _ = call.ask(stop.slot, stop.exchange.asked, stop.exchange.given.tensors(given))
         layout, made = spans_of(tensors, given)
@@ -293,13 +293,13 @@ class Program:
         copy(stop.given + stop.made, given + made)
         return stop
 
-    def deliver(self, call: Call) -> Any:
+    def deliver(self, call: ModuleCall) -> Any:
         """The result that `compute` has left."""
         whole = self.whole
         copy(call.spans, whole.given)
         return call.values.apply(whole.exchange.effect, whole.exchange.made.tensors(call.spans + clones(whole.made)))
 
-    def agrees(self, call: Call, effect: Form, made: list[Tensor]) -> bool:
+    def agrees(self, call: ModuleCall, effect: Form, made: list[Tensor]) -> bool:
         """Whether `compute` has left the same bits as an ordinary call gave."""
         whole = self.whole
         ours = call.layout.tensors(whole.given) + whole.exchange.made.tensors(whole.given + whole.made)

@@ -75,7 +75,7 @@ def _obstacle() -> str | None:
     return "autocast is on" if torch._C._is_any_autocast_enabled() else None
 
 
-class Run:
+class Replayer:
     def __init__(self, model: Any, graphs: Graphs, steps: int) -> None:
         self.model, self.means = model, Means(graphs, revision_of(model), steps)
         self._units: dict[nn.Module, Unit] = {}

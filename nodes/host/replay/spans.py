@@ -12,7 +12,7 @@ _ALIGNMENT = 256  # the most that a library's choice of kernel depends on
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     sizes: tuple[int, ...]  # of the new ranges, in bytes
     views: tuple[tuple[int, torch.dtype, torch.Size, tuple[int, ...], int], ...]  # its range, and where it is in that
 
@@ -33,7 +33,7 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
     return first * size, (first + (reach if tensor.numel() else 0)) * size
 
 
-def spans_of(tensors: Sequence[Tensor], known: Sequence[Tensor] = ()) -> tuple[Layout, list[Tensor]]:
+def spans_of(tensors: Sequence[Tensor], known: Sequence[Tensor] = ()) -> tuple[Arrangement, list[Tensor]]:
     """The ranges that hold `tensors`, one for each storage, apart from those that are `known`, which count first."""
     ranges: list[list[Any]] = [[span.untyped_storage(), *_extent(span)] for span in known]
     places = {span.untyped_storage().data_ptr(): at for at, span in enumerate(known)}
@@ -54,7 +54,7 @@ def spans_of(tensors: Sequence[Tensor], known: Sequence[Tensor] = ()) -> tuple[L
         torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, first, (end - first,), (1,))
         for storage, first, end in ranges[len(known) :]
     ]
-    return Layout(tuple(len(span) for span in spans), views), spans
+    return Arrangement(tuple(len(span) for span in spans), views), spans
 
 
 def empty(sizes: Sequence[int], device: torch.device) -> list[Tensor]:

@@ -22,7 +22,7 @@ from .. import compat
 from ..attention_state import Pass, Rehearsal, current_pass
 from ..fused.origin import origin
 from .means import Means
-from .program import Call, Checksums, Diverged, Outline, Program, observe, restart
+from .program import Checksums, ModuleCall, MustRestart, Outline, Program, observe, restart
 from .spans import clones, copy
 from .state import OFFLOADED, State
 
@@ -117,7 +117,7 @@ class Unit:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: Any, otherwise: Callable[[str], Any]) -> Any:
         """`otherwise` makes a call that is not going to be replayed, and is told why."""
-        call, attention = Call(function, args, kwargs, self._known.keys, self.means.device), current_pass(None)
+        call, attention = ModuleCall(function, args, kwargs, self._known.keys, self.means.device), current_pass(None)
         if (thing := call.values.unreadable) is not None:
             name = origin(thing) if callable(thing) else f"a {type(thing).__name__}"
             return self._refuse(f"it is given {name}, which replay cannot follow", otherwise)
@@ -143,7 +143,7 @@ class Unit:
             return self._refuse(case.refusal, otherwise)
         return self._observe(case, call, state, attention)
 
-    def _case(self, call: Call, attention: Pass | None) -> _Case | None:
+    def _case(self, call: ModuleCall, attention: Pass | None) -> _Case | None:
         kind, kinds = (call.form, call.layout, _settings()), self._known.kinds
         key = kind, attention and attention.position
         if (case := self._cases.get(key)) is None and len(self._cases) < _MOST_CASES:
@@ -177,7 +177,7 @@ class Unit:
                 return state
         return None
 
-    def _observe(self, case: _Case, call: Call, state: State, attention: Pass | None) -> Any:
+    def _observe(self, case: _Case, call: ModuleCall, state: State, attention: Pass | None) -> Any:
         graphs, position, start = self.means.graphs, len(attention.blocks) if attention else 0, time.perf_counter()
         transfers: list[Any] = []
         with compat.noting_transfers(transfers.append):
@@ -197,7 +197,7 @@ class Unit:
         self.reason = case.refusal or self.reason
         return result
 
-    def _capture(self, case: _Case, call: Call, outline: Outline, state: State) -> None:
+    def _capture(self, case: _Case, call: ModuleCall, outline: Outline, state: State) -> None:
         start, experience = time.perf_counter(), case.experience
         case.captures, case.uses = case.captures + 1, 0
         if not self.means.has_room(outline.buffer_sizes):
@@ -223,7 +223,7 @@ class Unit:
         experience.outline, experience.residency = outline, (case.ranges, case.pages)
         self.visitors.update(origin(call.guests.patches[slot]) for slot, _ in outline.stops)
 
-    def _replay(self, case: _Case, program: Program, call: Call) -> tuple[Any] | None:
+    def _replay(self, case: _Case, program: Program, call: ModuleCall) -> tuple[Any] | None:
         """The result, or None if the program is out of date and has been dropped."""
         start = time.perf_counter()
         comfy.ops.run_every_op()
@@ -240,7 +240,7 @@ class Unit:
             checksums = Checksums() if case.experience.gain is None else None
             try:
                 program.compute(call, checksums)
-            except Diverged as diverged:
+            except MustRestart as diverged:
                 self._drop(case, str(diverged))
                 return (call.values.apply(*restart(call, diverged.answers)),)
             if checksums:
@@ -256,7 +256,7 @@ class Unit:
             case.strike(reason)
         self.reason = case.refusal or self.reason
 
-    def _test(self, case: _Case, program: Program, call: Call, replayed: Checksums, checking: float) -> Any:
+    def _test(self, case: _Case, program: Program, call: ModuleCall, replayed: Checksums, checking: float) -> Any:
         """The first replay of its kind is made again in the ordinary way, to compare their bits and their times."""
         graphs = self.means.graphs
         untouched, expected = clones(call.spans), Checksums()

@@ -104,7 +104,7 @@ class TapedForward:
         return None
 
     def _record(
-        self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], answers: Log, entry: journal.Entry
+        self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], answers: Log, entry: journal.BlockHistory
     ) -> Any:
         facts, objects, _ = describe_arguments(args, kwargs)
         case = tuple((x.dtype, x.device, x.dim()) if isinstance(x, Tensor) else type(x) for x in objects)

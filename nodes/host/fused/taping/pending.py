@@ -36,7 +36,7 @@ class Deferrer(Protocol):
     def before_write(self, target: Tensor) -> None: ...
 
 
-class Span(NamedTuple):
+class RowRange(NamedTuple):
     """The rows `start` to `stop` in each of `items` runs of `length` rows."""
 
     items: int
@@ -66,7 +66,7 @@ class Cell:
         self.spent = False  # whether a kernel has taken it, after which a model seldom reads it again
         session.cells.append(weakref.ref(self))
 
-    def view(self, shape: torch.Size, span: Span | None = None, swapped: bool = False) -> Pending:
+    def view(self, shape: torch.Size, span: RowRange | None = None, swapped: bool = False) -> Pending:
         self.width = self.width or shape[-1]
         with unwatched():
             blank = torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(shape)
@@ -117,7 +117,7 @@ class Pending(Tensor):
     """All of a cell, or a span of its rows. Its shape, dtype and device can be read without computing it."""
 
     cell: Cell
-    span: Span | None
+    span: RowRange | None
     form: torch.Size
     swapped: bool  # whether it is the transpose, in axes 1 and 2, of a view
 

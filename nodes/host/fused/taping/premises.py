@@ -92,7 +92,7 @@ def _facts(state: dict[str, Any], names: Iterable[str]) -> list[Any]:
     return facts
 
 
-class Layout:
+class Anatomy:
     """A block's modules, each with what its code can see of it. It holds classes and values, never modules."""
 
     def __init__(self, block: nn.Module) -> None:
@@ -252,7 +252,7 @@ class Bindings:
             self.fault = "they keep something between calls"
 
     def _note_attribute(self, name: str, classes: set[type[nn.Module]], inside: list[nn.Module]) -> None:
-        if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which a `Layout` leaves out
+        if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which a `Anatomy` leaves out
             self.fault = f"the state of their {name} cannot be followed"
         for cls in classes:
             value = getattr(cls, name, None)

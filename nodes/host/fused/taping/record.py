@@ -15,14 +15,14 @@ from ..stock import stock_class
 from .fetching import with_weights_kept
 from .in_place import with_sums_in_place
 from .interception import intercepting
-from .premises import Bindings, Layout, model_globals, state_of
+from .premises import Anatomy, Bindings, model_globals, state_of
 from .recorder import Recorder, weight_form
 from .session import Session
 from .signature import (
     EVERY_KEY,
-    Options,
     Reads,
     Unreadable,
+    WatchedOptions,
     Watcher,
     describe,
     describe_arguments,
@@ -35,7 +35,7 @@ from .tape import Log, function_of, source_of
 
 @dataclass(eq=False)
 class Recording:
-    layout: Layout
+    layout: Anatomy
     bindings: Bindings
     weights: dict[tuple[int, str, str], Any]
     aliases: dict[int, list[bool]]  # for each input that is written to, the tensors that share its memory
@@ -89,7 +89,7 @@ def record(
 ) -> tuple[Any, Recording, Reads, tuple[Any, ...]]:
     """The block's result, the recording, the options that it read, and what they held."""
     facts, objects, options = describe_arguments(args, kwargs)
-    layout = Layout(block)
+    layout = Anatomy(block)
     modules = layout.modules(block)
     watcher = Watcher(
         lambda *call: session.call_patch(*call),
@@ -104,7 +104,7 @@ def record(
     def disguised(value: Any) -> Any:
         if type(value) is not dict:
             return watcher.disguised(value)
-        session.options.append(Options(value, len(session.options), watcher))
+        session.options.append(WatchedOptions(value, len(session.options), watcher))
         return session.options[-1]
 
     with closing(session):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...recording import recording
-from .signature import CONSTANTS, Options, Unreadable, Watcher, describe, describe_result, is_alias, is_container
+from .signature import CONSTANTS, Unreadable, WatchedOptions, Watcher, describe, describe_result, is_alias, is_container
 from .tape import Form, Outside, Step
 
 Result = TypeVar("Result")
@@ -211,7 +211,7 @@ class Recorder(OwnMode):
         if cls is slice and not any(isinstance(part, Tensor) for part in (value.start, value.stop, value.step)):
             return self.constant(value)
         own: set[str] = set()
-        if cls in (dict, Options):
+        if cls in (dict, WatchedOptions):
             keys = dict.keys(value) if cls is dict else [key for key in dict.keys(value) if key in value.own]
             items = "".join(f"{self.source(key, own)}: {self._item(key, dict.get(value, key), own)}, " for key in keys)
             base = "" if cls is dict else f"**{self.source(value.original, own)}, "

@@ -25,7 +25,7 @@ from .pending import (
     Cell,
     Deferrer,
     Pending,
-    Span,
+    RowRange,
     Split,
     assign,
     computed,
@@ -434,7 +434,7 @@ def _getitem(session: Deferrer, x: Any, index: Any) -> Any:
     if start >= stop:
         return step(torch.empty, (*shape[:axis], 0, *shape[axis + 1 :]), dtype=x.dtype, device=x.device)
     inner = math.prod(shape[axis + 1 : -1])
-    span = Span(math.prod(shape[:axis]), shape[axis] * inner, start * inner, stop * inner)
+    span = RowRange(math.prod(shape[:axis]), shape[axis] * inner, start * inner, stop * inner)
     if 2 * span.items > MOST_TERMS:
         raise Unfit
     return x.cell.view(torch.Size((*shape[:axis], stop - start, *shape[axis + 1 :])), span)

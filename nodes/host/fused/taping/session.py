@@ -25,7 +25,7 @@ from .pending import FLOATS, PLAIN_TYPES, Cell, Pending, computed, kind_of, tens
 from .premises import is_ours, is_stock, is_touched, is_transparent, is_trusted
 from .recorder import OwnMode, Recorder, name_of, step, unwatched
 from .rules import FOLLOWERS, OPENERS, OPENERS_BY_NAME, Rule, normed
-from .signature import Options, is_alias
+from .signature import WatchedOptions, is_alias
 from .tape import Log, Step
 from .terms import Input, Product, Unfit
 from .verify import verified
@@ -54,7 +54,7 @@ class Session(OwnMode):
         # An MLP's share of a layer that also takes attention's result.
         self.hidden_widths = self.widths | {layer.in_features - layer.out_features for layer in layers}
         self.cells: list[weakref.ref[Cell]] = []
-        self.options: list[Options] = []
+        self.options: list[WatchedOptions] = []
         self.gains: Counter[str] = Counter()
         self.visitors: set[str] = set()  # the other nodes whose code runs inside the block
         self.codes: dict[CodeType, dict[str, Any]] = {}  # all that has been recorded, with its globals

@@ -186,9 +186,9 @@ class Watcher:
         """What a call out of the block must get in place of `value`."""
         if id(value) in self._real:
             return self._real[id(value)][1]
-        if type(value) is Options and value.own is None:
+        if type(value) is WatchedOptions and value.own is None:
             return value.original
-        if type(value) in (dict, Options):  # one that the block has made, perhaps of options
+        if type(value) in (dict, WatchedOptions):  # one that the block has made, perhaps of options
             dict.update(value, {key: self.real(item) for key, item in dict.items(value)})
         return value
 
@@ -197,7 +197,7 @@ def _identities(items: Any) -> list[Any]:
     return [(key, id(item)) for key, item in (items.items() if type(items) is dict else enumerate(items))]
 
 
-class Options(dict[Any, Any]):
+class WatchedOptions(dict[Any, Any]):
     """`transformer_options`, or a copy that the block has made of it."""
 
     def __init__(self, original: dict[Any, Any], index: int, watcher: Watcher) -> None:
@@ -249,7 +249,7 @@ class Options(dict[Any, Any]):
     def copy(self) -> Any:
         if not self.watcher.watching:
             return dict(dict.items(self))
-        other = Options(self.original, self.index, self.watcher)
+        other = WatchedOptions(self.original, self.index, self.watcher)
         dict.clear(other)
         dict.update(other, dict.items(self))
         other.own = set(self.own or ())
@@ -270,7 +270,7 @@ class Options(dict[Any, Any]):
 
 
 def _changing(name: str) -> Callable[..., Any]:
-    def change(self: Options, *args: Any, **kwargs: Any) -> Any:
+    def change(self: WatchedOptions, *args: Any, **kwargs: Any) -> Any:
         if self.watcher.watching:
             self.watcher.spoil("they change transformer_options")
         if self.own is not None:
@@ -283,4 +283,4 @@ def _changing(name: str) -> Callable[..., Any]:
 
 
 for _name in ("__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(Options, _name, _changing(_name))
+    setattr(WatchedOptions, _name, _changing(_name))
