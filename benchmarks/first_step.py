@@ -120,13 +120,13 @@ def _link_rate(device: Any) -> float:
     return host.nbytes / min(seconds)
 
 
-def _on_a_small_card(model: Any, flux: Any, resident_ms: float, bits: str) -> dict[str, Any]:
+def _on_a_small_card(model: Any, flux: Any, resident_ms: float) -> dict[str, Any]:
     """The bound is the larger of the resident step and the time that the streamed bytes take on the link."""
     import step_timing
     import torch
 
     device = model.load_device
-    rate = _link_rate(device)
+    rate, bits = _link_rate(device), _sample(model, flux)[2]  # in stock ComfyUI too, a process's first run has others
     step_timing.release()
     spare = torch.cuda.mem_get_info(device)[0] - FREE_VRAM if device.type == "cuda" else 0
     ballast = torch.empty(max(int(spare), 0), dtype=torch.uint8, device=device)
@@ -159,7 +159,7 @@ def _measure_load(route: str, folder: Path, flux: Any) -> dict[str, Any]:
         "step_ms": round(step_ms, 1),
         "bits": bits,
     }
-    return row | (_on_a_small_card(model, flux, step_ms, bits) if route in ON_A_SMALL_CARD else {})
+    return row | (_on_a_small_card(model, flux, step_ms) if route in ON_A_SMALL_CARD else {})
 
 
 def _measure(job: str, folder: Path, tiny: bool) -> dict[str, Any]:
