@@ -52,6 +52,7 @@ streams = _module_with(
 )
 _pages = _module_with("comfy_aimdo.model_vbar", "vbar_fault", "vbar_signature_compare", "vbar_unpin")
 _pins = _module_with("comfy.pinned_memory", "get_pin")
+_limits = _module_with("comfy.model_management", "ensure_pin_budget", "ensure_pin_registerable")
 _buffers = _module_with("comfy.memory_management", "vram_aligned_size", "interpret_gathered_like")
 _recorder = _module_with("comfy.model_prefetch", "pause_malloc_graph")
 
@@ -197,7 +198,7 @@ def read_bytes(layer: Any, buffer: Tensor) -> list[Any]:
 
 
 def can_lend() -> bool:
-    return None not in (_pins, _buffers)
+    return None not in (_pins, _limits, _buffers)
 
 
 def gathered_size(layer: Any) -> int:
@@ -214,9 +215,14 @@ def lend_pin(layer: Any, buffer: Tensor) -> bool:
     return True
 
 
-def names_weights(subsets: Iterable[str] = _PIN_POOLS, *_: Any, **__: Any) -> bool:
-    """Whether a request to free pinned buffers takes in those of weights. After each node, one is for LoRAs alone."""
-    return any(pool in _PIN_POOLS for pool in subsets)
+def make_room_to_pin(nbytes: int) -> bool:
+    """Whether RAM and ComfyUI's cap allow that much more pinned memory, once idle models have given theirs up."""
+    return bool(_limits.ensure_pin_budget(nbytes) and _limits.ensure_pin_registerable(nbytes, evict_active=False))
+
+
+def names_loans(subsets: Iterable[str] = _PIN_POOLS, *_: Any, **__: Any) -> bool:
+    """Whether a request to free pinned buffers takes in the lent ones. After each node, one is for LoRAs alone."""
+    return _PIN_POOLS[0] in subsets
 
 
 def take_pin_back(layer: Any) -> None:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from ...ops.checkpoint.overlap import Downloads
 from . import compat
-from .layer import QLinear, quantized_layers
+from .eviction import eviction_order
+from .layer import QLinear
 from .layout import unwrap
 
 
@@ -32,10 +33,10 @@ def gather(layer: QLinear, downloads: Downloads) -> None:
         comfy.utils.set_attr_param(layer, "bias", bias.copy_(layer.bias))
 
 
-def _gathered(layer: QLinear) -> Tensor | None:
+def gathered(layer: QLinear) -> Tensor | None:
     """The buffer that `gather` made, if the layer's weight and bias are still in it."""
     storage = layer.quant.codes.untyped_storage()
-    if not layer.quant.codes.is_cpu or storage.nbytes() != compat.gathered_size(layer):
+    if not (compat.can_lend() and layer.quant.codes.is_cpu) or storage.nbytes() != compat.gathered_size(layer):
         return None
     parts = (*layer.quant.tensors().values(), *(() if layer.bias is None else (layer.bias,)))
     if any(part.untyped_storage().data_ptr() != storage.data_ptr() for part in parts):
@@ -51,11 +52,14 @@ class Loans:
         self._pinned: dict[Any, Tensor] = {}
 
     def lend(self, model: torch.nn.Module) -> None:
-        for layer in quantized_layers(model).values():
-            if layer not in self._lent and (buffer := _gathered(layer)) is not None and compat.lend_pin(layer, buffer):
+        """The layers that are streamed first are pinned first, and unpinned last."""
+        for layer in eviction_order(model):
+            if layer not in self._lent and (buffer := gathered(layer)) is not None and compat.lend_pin(layer, buffer):
                 self._lent[layer] = buffer
-        for layer, buffer in list(self._lent.items()):  # one that cannot be pinned is only slower to upload
-            if layer not in self._pinned and comfy.model_management.pin_memory(buffer):
+        for layer, buffer in [loan for loan in self._lent.items() if loan[0] not in self._pinned]:
+            if not compat.make_room_to_pin(buffer.nbytes):
+                return  # the others are only slower to upload
+            if comfy.model_management.pin_memory(buffer):
                 self._pinned[layer] = buffer
 
     def unpin(self, nbytes: float) -> int:

@@ -34,7 +34,7 @@ from .exporting import ExportingPatcher
 from .input_act import route_input_act
 from .layer import QLinear, layer_at, revision_of
 from .layout import unwrap
-from .lending import Loans
+from .lending import Loans, gathered
 from .lora.branches import SortedPatches, patched_shape, same_patches, side_bytes, sort_patches
 from .lora.hooks import HookingPatcher, unhook_other_encoders
 from .lora.merging import patched_float
@@ -110,6 +110,7 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher)
     def partially_load(self, device_to: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         if self.is_clip:
             unhook_other_encoders(self.model)
+            residency.drop_prefetched()  # or the end of this prompt would fetch the start of one that never comes
             usage.start_encoding(self.model)
         with self._hiding_patches() as patches:
             if extra_memory > 0:
@@ -158,10 +159,12 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher)
         return freed + self._loans.unpin(ram_to_unload - freed)
 
     def partially_unload_ram(self, ram_to_unload: float, *args: Any, **kwargs: Any) -> Any:
-        # A lesser request is for RAM, and taking a loan back frees none.
-        if ram_to_unload >= _EVERYTHING and compat.names_weights(*args, **kwargs):
-            self._loans.take_back()
-        return super().partially_unload_ram(ram_to_unload, *args, **kwargs)
+        freed = super().partially_unload_ram(ram_to_unload, *args, **kwargs)
+        if compat.names_loans(*args, **kwargs):
+            self._loans.unpin(ram_to_unload - freed)  # which frees no RAM, but lets the system swap it
+            if ram_to_unload >= _EVERYTHING:
+                self._loans.take_back()
+        return freed
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> Any:
         replay.release(self.model)
@@ -224,6 +227,12 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher)
     # Pinned host memory. ComfyUI pins only the codes of a wrapped weight.
 
     def pin_weight_to_device(self, key: str) -> None:
+        owner = layer_at(self.model, f"{key.rpartition('.')[0]}.weight")
+        if owner is not None and (buffer := gathered(owner)) is not None:
+            # Another tree may upload it whole, and CUDA refuses a copy that is only partly pinned.
+            if comfy.model_management.pin_memory(buffer):
+                self.applied.pinned[key] = [buffer]
+            return
         super().pin_weight_to_device(key)
         if key in self.pinned and key not in self.applied.pinned and (layer := layer_at(self.model, key)) is not None:
             fields = (tensor for name, tensor in layer.quant.tensors().items() if name != "codes")
@@ -232,6 +241,14 @@ class QuantizedPatcher(HookingPatcher, ExportingPatcher, compat.OrderingPatcher)
 
     def unpin_weight(self, key: str) -> None:
         super().unpin_weight(key)
+        self._unpin_ours(key)
+
+    def unpin_all_weights(self) -> None:
+        super().unpin_all_weights()
+        for key in list(self.applied.pinned):
+            self._unpin_ours(key)
+
+    def _unpin_ours(self, key: str) -> None:
         for tensor in self.applied.pinned.pop(key, ()):
             comfy.model_management.unpin_memory(tensor)
 
@@ -288,6 +305,7 @@ def _rebuild(base: Any, disable_dynamic: bool = False) -> Any:
 def _before_run(patcher: Any) -> None:
     _mix_in(patcher)  # a pack may have given it a class of its own
     patcher.apply_patches()
+    residency.drop_prefetched()  # what an encoder has left would take up this run's budget
     usage.start_run(patcher.model)
 
 

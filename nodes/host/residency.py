@@ -44,7 +44,7 @@ _AHEAD_LAYERS = 16
 
 _prefetched: dict[Layer, _Copy] = {}
 _kept: dict[Layer, dict[torch.dtype, Loan]] = {}
-_streamed_after: dict[Layer | None, Layer] = {}  # the order of the last step; None has the latest layer
+_streamed_after: dict[Layer | torch.device, Layer] = {}  # the order of the last step; a device has its latest layer
 
 
 def is_resident(layer: Layer, x: Tensor) -> bool:
@@ -115,9 +115,9 @@ def _stream_ahead(layer: Layer, device: torch.device) -> None:
     """Note that the layer was streamed, and start on those that followed it the last time, in any kind of model."""
     if not compat.is_paged(layer):  # only dynamic VRAM gives way to our buffers
         return
-    if (latest := _streamed_after.get(None)) not in (None, layer):
+    if (latest := _streamed_after.get(device)) not in (None, layer):
         _streamed_after[latest] = layer
-    _streamed_after[None] = layer
+    _streamed_after[device] = layer
     prefetch(_followers(layer), device, _AHEAD_BYTES)
 
 
@@ -150,7 +150,7 @@ def prefetch(layers: Iterable[Layer], device: torch.device, budget: int) -> None
     if compat.streams is None:
         return
     # One stream for them all: the allocator would keep a budget's worth of memory for each.
-    stream = next((copy.stream for copy in _prefetched.values() if copy.device == device), None)
+    stream = next((copy.stream for copy in list(_prefetched.values()) if copy.device == device), None)
     budget -= prefetched_bytes(device)
     for layer in layers:
         if layer in _prefetched or layer.quant.codes.device == device or layer.weight_function or layer.bias_function:

@@ -24,8 +24,8 @@ from comfyui_w8a8.nodes.host.layer import QLinear, revision_of
 from comfyui_w8a8.ops.feed import Feed, Sink
 from comfyui_w8a8.ops.runner import Runner
 from support import models
-from support.patching import flux, layers, patch, sample, sample_with_hook, with_lora
-from support.simulated_card import CARD, PageTable, offload_to_card, paged
+from support.patching import flux, layers, patch, sample, sample_with_hook, vram_budget, with_lora
+from support.simulated_card import CARD, PageTable, offload_to_card, paged, pinning
 
 pytestmark = pytest.mark.usefixtures("inference_mode")
 on_cpu = pytest.mark.skipif(
@@ -160,6 +160,12 @@ def test_dynamic_vram_casts_only_what_is_neither_in_its_pages_nor_prefetched(sha
     assert model.model.dynamic_vbars[CARD].pins == 0
 
 
+def converted_under_dynamic_vram(monkeypatch, **options):
+    with monkeypatch.context() as converting:
+        converting.setattr(type(source := flux()), "is_dynamic", lambda _: True)
+        return patch(source, **options)
+
+
 @on_cpu
 @pytest.mark.parametrize("options", [{}, {"backend": "sparse", "sparse_min_k": 0}])
 def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
@@ -168,16 +174,11 @@ def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
     comfy.model_management.unload_all_models()
     offload_to_card(monkeypatch)
     monkeypatch.setattr(PageTable, "room", plain.model_size() // 2)
-    with monkeypatch.context() as converting:
-        converting.setattr(type(source := flux()), "is_dynamic", lambda _: True)
-        model = patch(source, **options)
-    model, pinned = paged(model, monkeypatch), set()
-    monkeypatch.setattr(comfy.model_management, "pin_memory", lambda t: pinned.add(t.data_ptr()) or True)
-    monkeypatch.setattr(comfy.model_management, "unpin_memory", lambda t: pinned.remove(t.data_ptr()))
+    model, pinned = paged(converted_under_dynamic_vram(monkeypatch, **options), monkeypatch), pinning(monkeypatch)
     copied = record_calls(monkeypatch, comfy.pinned_memory, "pin_memory", [])
     assert torch.equal(sample(model), expected[0])
     assert not copied
-    assert pinned == {layer.quant.codes.data_ptr() for layer in layers(model).values()}
+    assert pinned.keys() == {layer.quant.codes.data_ptr() for layer in layers(model).values()}
     model.partially_unload_ram(1e30, subsets=["patches", "patches-loaded"])  # as after every node
     assert len(pinned) == len(layers(model))
     assert torch.equal(sample(with_lora(model, DIFF)), expected[1]) and torch.equal(sample(model), expected[2])
@@ -187,6 +188,68 @@ def test_dynamic_vram_makes_no_second_copy_of_new_codes(options, monkeypatch):
     copied = record_calls(monkeypatch, comfy.pinned_memory, "pin_memory", [])
     sample(plain)
     assert set(copied) >= set(layers(plain).values())
+
+
+@on_cpu
+def test_new_codes_are_pinned_within_comfyuis_cap_and_the_streamed_ones_first(monkeypatch):
+    model = converted_under_dynamic_vram(monkeypatch)
+    offload_to_card(monkeypatch)
+    cap = 0.8 * sum(compat.gathered_size(layer) for layer in layers(model).values())
+    monkeypatch.setattr(PageTable, "room", 0.6 * model.model_size())
+    model, pinned = paged(model, monkeypatch), pinning(monkeypatch, cap)
+    sample(model)
+    streamed = {layer.quant.codes.data_ptr() for layer in layers(model).values() if layer._v_signature is None}
+    assert streamed and streamed < pinned.keys() and sum(pinned.values()) <= cap
+    comfy.model_management.free_pins(1, evict_active=True)  # as when RAM is short
+    assert streamed <= pinned.keys()
+    comfy.model_management.free_pins(cap, evict_active=True)
+    assert not pinned
+
+
+@on_cpu
+def test_a_tree_without_dynamic_vram_pins_a_shared_buffer_whole(monkeypatch):
+    model = converted_under_dynamic_vram(monkeypatch)
+    pinned = pinning(monkeypatch)
+    with vram_budget(model.model_size() // 2):
+        comfy.model_management.load_models_gpu([model])
+    sizes = {layer.quant.codes.data_ptr(): compat.gathered_size(layer) for layer in layers(model).values()}
+    assert pinned.keys() & sizes and all(pinned.get(start, size) == size for start, size in sizes.items())
+    model.detach()
+    assert not pinned
+
+
+@on_cpu
+def test_copies_that_an_encoder_would_never_use_take_no_room(monkeypatch):
+    encoder, model = patch(flux(), fuse_blocks=False), patch(flux())
+    offload_to_card(monkeypatch)
+    monkeypatch.setattr(PageTable, "room", 0)
+    encoder = paged(encoder, monkeypatch)
+    encoder.is_clip = True
+
+    def encode(passes):
+        comfy.model_management.load_models_gpu([encoder])
+        for layer in [*layers(encoder).values()] * passes:
+            layer(torch.ones(2, layer.in_features))
+        return residency.prefetched_bytes(CARD)
+
+    assert [encode(1), encode(1)] == [0, 0]
+    assert encode(2)  # as one that writes text does
+    model.pre_run()
+    assert not residency.prefetched_bytes(CARD)
+
+
+@on_cpu
+def test_each_card_fetches_only_its_own_layers_ahead(monkeypatch):
+    offload_to_card(monkeypatch)
+    monkeypatch.setattr(PageTable, "room", 0)
+    trees = {card: paged(patch(flux()), monkeypatch) for card in (CARD, torch.device("cpu", 1))}
+    comfy.model_management.load_models_gpu([*trees.values()])
+    turns = [[(layer, card) for layer in layers(tree).values()] for card, tree in trees.items()]
+    calls = [call for turn in zip(*turns, strict=True) for call in turn]
+    copies = record_calls(monkeypatch, residency, "_start_copy", [], lambda layer, card, *_: (layer, card))
+    for layer, card in calls * 3:
+        residency.release(residency.acquire(layer, card, torch.float32))
+    assert set(copies) == set(calls)
 
 
 @on_cpu
@@ -271,7 +334,7 @@ def rename(name, monkeypatch):
 PRIVATE_NAMES = (
     *("_v", "_v_signature", "_v_weight", "_v_bias", "_prefetch", "_pin_state"),
     *("vbar_fault", "vbar_signature_compare", "vbar_unpin", "get_pin", "vram_aligned_size", "interpret_gathered_like"),
-    *("get_offload_stream", "current_stream", "device_supports_non_blocking"),
+    *("get_offload_stream", "current_stream", "device_supports_non_blocking", "ensure_pin_budget"),
 )
 
 

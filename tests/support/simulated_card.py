@@ -4,6 +4,7 @@ The card is `cpu:0`, which no tensor is ever on, so ComfyUI copies to it as it w
 """
 
 import ctypes
+from types import SimpleNamespace
 
 import comfy.model_management
 import comfy.model_patcher
@@ -90,6 +91,30 @@ def offload_to_card(monkeypatch):
     monkeypatch.setattr(layer, "is_resident", lambda module, x: residency.is_resident(module, x) and False)
     monkeypatch.setattr(layer, "acquire", lambda module, _, dtype: residency.acquire(module, CARD, dtype))
     return log
+
+
+def pinning(monkeypatch, cap=1 << 40):
+    """Lets ComfyUI pin up to `cap` bytes. Returns the driver's record of them: sizes by address."""
+    ranges = {}
+
+    def register(address, size, _):
+        ranges[address] = size
+        return 0
+
+    def unregister(address):
+        del ranges[address]
+        return 0
+
+    def is_pinned(tensor):
+        return any(0 <= tensor.untyped_storage().data_ptr() - start < size for start, size in ranges.items())
+
+    driver = SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=unregister)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", is_pinned)
+    limits = {"MAX_PINNED_MEMORY": cap, "TOTAL_PINNED_MEMORY": 0, "REGISTERABLE_PIN_HYSTERESIS": 0, "PINNED_MEMORY": {}}
+    for name, value in limits.items():
+        monkeypatch.setattr(comfy.model_management, name, value)
+    return ranges
 
 
 def paged(model, monkeypatch):

@@ -37,7 +37,7 @@ class AppliedPatches:
         self.hooks: Any = None
         """The hook group that is in effect."""
         self.pinned: dict[str, list[torch.Tensor]] = {}
-        """Scales and metadata pinned beside each offloaded weight's codes."""
+        """Scales and metadata pinned beside each offloaded weight's codes, or the one buffer that holds them all."""
         self._layers: dict[str, QLinear] = {}
         self._unmerged: dict[str, QuantWeight] = {}
         self._before_hooks: dict[str, _Variant] = {}
