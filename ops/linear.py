@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .convert.options import Options
+from .convert.options import Options, idle_options
 from .convert.pipeline import Conversion
-from .convert.torch_layers import added_attributes, copy_hooks, function_obstacle, idle_options, torch_source
+from .convert.torch_layers import added_attributes, copy_hooks, function_obstacle, torch_source
 from .float_view import float_view
 from .runner import Runner
 from .schemes import dequantize
@@ -44,7 +44,7 @@ class QuantLinear(nn.Linear):
         if obstacle := function_obstacle(linear):
             raise ValueError(f"This layer cannot be quantized: {obstacle}. A QuantLinear would compute something else.")
         conversion = Conversion([torch_source("", linear)], chosen)
-        conversion.report.warnings += idle_options(options)
+        conversion.report.warnings += idle_options(chosen, options)
         if (plan := conversion.plans[""]).format is None:
             raise ValueError(f"This layer cannot be quantized: {plan.reason}.")
         layer = cls._replacing(linear, None if linear.bias is None else linear.bias.detach().clone(), conversion, "")

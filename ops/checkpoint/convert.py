@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..convert.layers import LayerInfo, Placement
-from ..convert.options import Options
+from ..convert.options import Options, idle_options
 from ..convert.report import Report
 from ..weights import QuantWeight
 from .container import CheckpointError
@@ -55,6 +55,7 @@ def convert_file(
     ]
     conversion = file_conversion(network, sources, options, requantize, "--requantize")
     plans, report = conversion.plans, conversion.report
+    report.warnings += idle_options(options)
     if network.comfy_layers:
         report.notes.append(f"{len(network.comfy_layers)} layers in formats of ComfyUI's own stay as they are.")
     if not checkpoint.layers and not any(plan.format for plan in plans.values()):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..convert.layers import LayerInfo, Placement
 from ..convert.model import check_module, module_bytes
-from ..convert.options import Options
+from ..convert.options import Options, idle_options
 from ..convert.report import Report
-from ..convert.torch_layers import LinearTree, idle_options
+from ..convert.torch_layers import LinearTree
 from ..linear import QuantLinear
 from ..text import examples
 from .container import CheckpointError
@@ -75,7 +75,7 @@ def load_quantized(module: nn.Module, path: Path | str, *, requantize: bool = Fa
             info = LayerInfo(name, layer.out_features, layer.in_features, obstacle)
             sources.append(file_source(info, found[key], Placement(home, (home, layer.weight.dtype))))
     conversion = file_conversion(network, sources, chosen, requantize, "requantize=True")
-    conversion.report.warnings += idle_options(options)
+    conversion.report.warnings += idle_options(chosen, options)
     if unused := sorted(in_file.keys() - state.keys()):
         conversion.report.warn(f"The module has no place for {len(unused)} of the file's tensors: {examples(unused)}.")
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from ..linear import QuantLinear
 from .layers import LayerSource, StoredCodes
-from .options import Options
+from .options import Options, idle_options
 from .pipeline import Conversion
 from .report import Report
-from .torch_layers import LinearTree, idle_options, torch_source
+from .torch_layers import LinearTree, torch_source
 
 
 def check_module(module: Any, function: str) -> None:
@@ -49,7 +49,7 @@ def quantize_model(module: nn.Module, **options: Any) -> Report:
     check_module(module, "quantize_model")
     tree = LinearTree(module)
     conversion = Conversion([_source(tree, name) for name in tree.layers], chosen)
-    conversion.report.warnings += idle_options(options)
+    conversion.report.warnings += idle_options(chosen, options)
     replacements: dict[str, nn.Module] = {}
     for name, plan in conversion.plans.items():
         if plan.as_stored:

@@ -92,3 +92,21 @@ class Options:
             )
         if self.backend == "bnb" and (obstacle := bnb_import_obstacle()):
             raise ValueError(f"backend 'bnb': {obstacle}.")
+
+
+def idle_options(options: Options, given: Collection[str] = ()) -> list[str]:
+    """Warnings for options that were set and do nothing. Not for the nodes, where a widget keeps its last value.
+
+    `given` has the names that the caller wrote out, since the switches of the nodes are on by default.
+    """
+    schemes = {scheme.partition(":")[0] for scheme in (options.scheme, *dict(options.overrides).values())}
+    idle: dict[str, str] = {}
+    if options.backend != "sparse":
+        idle |= dict.fromkeys(("sparse_min_k", "sparse_fraction", "sparse_rank"), "unless backend is sparse")
+    elif options.calibration is None:
+        idle["sparse_rank"] = "without a calibration"
+    if schemes.isdisjoint(GROUPED):
+        idle["group_size"] = f"unless a scheme is {' or '.join(GROUPED)}"
+    idle = {name: when for name, when in idle.items() if getattr(options, name) != getattr(Options, name)}
+    idle |= {name: "outside ComfyUI" for name in ("fuse_blocks", "replay") if name in given and getattr(options, name)}
+    return [f"{name} does nothing {when}." for name, when in idle.items()]

@@ -16,7 +16,6 @@ from .layers import LayerInfo, LayerSource, Placement
 # These read a child's weight and never call the child.
 _WEIGHT_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 _ADAPTER = re.compile(r"(^|[._])(lora[._](A|B|down|up|linear_layer)|modules_to_save)(\.|$)", re.IGNORECASE)
-_NODE_OPTIONS = ("fuse_blocks", "replay")
 _STOCK = frozenset({*dir(nn.Linear), *vars(nn.Module()), "in_features", "out_features", "weight", "bias"})
 _TAKEN = frozenset({*TENSOR_FIELDS, "runner", "dtype", "side", "quant_weight"})  # by QuantLinear
 
@@ -27,11 +26,6 @@ def torch_source(name: str, layer: Any, obstacle: str = "") -> LayerSource:
     dtype = weight.dtype if weight.element_size() > 1 else torch.bfloat16  # nothing computes in FP8
     info = LayerInfo(name, layer.out_features, layer.in_features, obstacle)
     return LayerSource(info, weight.nbytes, lambda _: weight, Placement(weight.device, (weight.device, dtype)))
-
-
-def idle_options(given: dict[str, Any]) -> list[str]:
-    """Warnings for the options that were asked for and that only the nodes act on."""
-    return [f"{name} does nothing outside ComfyUI." for name in _NODE_OPTIONS if given.get(name)]
 
 
 def _class_members(layer: nn.Module) -> dict[str, Any]:

@@ -45,6 +45,10 @@ def stored(path):
     return read_checkpoint(open_tensor_file(path))
 
 
+def test_convert_names_an_option_that_does_nothing(w8a8, source, target):
+    assert "sparse_fraction does nothing unless" in w8a8("convert", source, target, "--sparse-fraction", 0.5)
+
+
 def test_convert_quantizes_the_blocks_and_copies_the_rest(w8a8, source, target):
     assert "may not open this file" in w8a8("convert", source, target)  # ComfyUI knows no such architecture
     result, original = stored(target), load_file(source)

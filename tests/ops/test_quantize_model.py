@@ -104,3 +104,17 @@ def test_the_random_state_is_left_alone():
     state = torch.get_rng_state()
     quantize_model(model)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [
+        ({"sparse_fraction": 0.3, "sparse_min_k": 1}, {"sparse_fraction", "sparse_min_k"}),
+        ({"backend": "sparse", "sparse_min_k": 1, "sparse_rank": 64}, {"sparse_rank"}),
+        ({"group_size": 32}, {"group_size"}),
+        ({"group_size": 32, "overrides": "0 = int4_weight", "sparse_rank": 32}, set()),
+    ],
+)
+def test_an_option_that_does_nothing_says_so(options, idle):
+    warnings = quantize_model(mlp(), **options).warnings
+    assert {line.split()[0] for line in warnings if "does nothing" in line} == idle
