@@ -186,6 +186,9 @@ def _caching(self, x, m):
     return y.clone()
 
 
+_FREE_MEMORY = torch.no_grad()(comfy.model_management.get_free_memory)
+
+
 def _under_autocast(self, x, m):
     normed = self.norm(x)
     with torch.autocast(x.device.type, torch.bfloat16):
@@ -203,6 +206,7 @@ def _under_autocast(self, x, m):
         (lambda self, x, m: self.a(x) / len(x[x > 0]), "indices"),
         (lambda self, x, m: self.a.forward(self.norm(x)), "go around"),
         (lambda self, x, m: self.a(x) * (comfy.model_management.get_free_memory() > 0), "get_free_memory"),
+        (lambda self, x, m: self.a(x) * (_FREE_MEMORY() > 0), "_FREE_MEMORY"),
     ],
 )
 def test_python_that_no_tape_can_stand_for_runs_every_time(body, reason):

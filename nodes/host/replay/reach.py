@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
-
 from ..fused.origin import origin
-from ..fused.taping.premises import is_ours, is_trusted
+from ..fused.taping.premises import functions_in, is_ours, is_trusted
 
 # Their kernels run on torch's current stream, which is not true of every attention library.
 _LIBRARIES = frozenset(
@@ -43,23 +40,6 @@ def _words_in(code: CodeType) -> tuple[set[str], set[str]]:
             names.add(value)
             keys.add(value)
     return names, keys
-
-
-def functions_in(value: Any) -> Iterator[FunctionType]:
-    """The Python that runs when a value is called or read, also behind a decorator such as `torch.no_grad()`."""
-    if isinstance(value, FunctionType):
-        yield value
-    elif isinstance(value, partial):
-        yield from functions_in(value.func)
-    elif isinstance(value, property):
-        yield from functions_in(value.fget)
-    elif isinstance(value, MethodType | staticmethod | classmethod):
-        yield from functions_in(value.__func__)
-    elif callable(value) and not isinstance(value, type | nn.Module):
-        if isinstance(method := type(value).__call__, FunctionType):
-            yield method
-    if callable(value) and not isinstance(value, type | nn.Module):
-        yield from functions_in(getattr(value, "__dict__", {}).get("__wrapped__"))
 
 
 def _is_compiled(function: FunctionType) -> bool:

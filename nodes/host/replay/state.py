@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .. import compat
 from ..fused.origin import origin
-from ..fused.taping.premises import is_ours
+from ..fused.taping.premises import functions_in, is_ours
 from ..layer import Revision
-from .reach import COMPILED, functions_in, reach_of
+from .reach import COMPILED, reach_of
 
 OFFLOADED = "some of its weights are offloaded"
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")

@@ -177,22 +177,29 @@ def state_of(modules: Iterable[nn.Module]) -> list[Any]:
     return [*facts, *(id(value) for value in objects if isinstance(value, Tensor))]
 
 
-def _functions_in(value: Any) -> Iterator[Any]:
-    """What runs when a value, or an item of it, is called or read."""
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _functions_in(item)
-    elif isinstance(value, partial):
-        yield from _functions_in(value.func)
-    elif isinstance(value, property):
-        yield from _functions_in(value.fget)
-    elif isinstance(value, MethodType):
-        yield from _functions_in(value.__func__)
-    elif isinstance(value, FunctionType):
+def functions_in(value: Any) -> Iterator[FunctionType]:
+    """The Python that runs when a value is called or read, also behind a decorator such as `torch.no_grad()`."""
+    if isinstance(value, FunctionType):
         yield value
+    elif isinstance(value, partial):
+        yield from functions_in(value.func)
+    elif isinstance(value, property):
+        yield from functions_in(value.fget)
+    elif isinstance(value, MethodType | staticmethod | classmethod):
+        yield from functions_in(value.__func__)
     elif callable(value) and not isinstance(value, type | nn.Module):
         if isinstance(method := type(value).__call__, FunctionType):
             yield method
+    if callable(value) and not isinstance(value, type | nn.Module):
+        yield from functions_in(getattr(value, "__dict__", {}).get("__wrapped__"))
+
+
+def _items_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _items_in(item)
+    else:
+        yield value
 
 
 @lru_cache(1024)
@@ -252,7 +259,7 @@ class Bindings:
             self.fault = "they keep something between calls"
 
     def _note_attribute(self, name: str, classes: set[type[nn.Module]], inside: list[nn.Module]) -> None:
-        if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which a `Anatomy` leaves out
+        if name == "comfy_cast_weights" or RUNTIME_STATE.fullmatch(name):  # which an `Anatomy` leaves out
             self.fault = f"the state of their {name} cannot be followed"
         for cls in classes:
             value = getattr(cls, name, None)
@@ -267,7 +274,7 @@ class Bindings:
     def _note_functions(self, name: str, value: Any) -> None:
         if name in _HARMLESS or name.startswith("optimized_attention"):
             return
-        for function in _functions_in(value):
+        for function in chain.from_iterable(map(functions_in, _items_in(value))):
             module = function.__globals__.get("__name__", "")
             if not (is_trusted(module) or is_ours(module) or module.partition(".")[0] in _LIBRARIES):
                 host = module.startswith("comfy.")
