@@ -6,7 +6,7 @@ FlashAttention-3 (`pip install fa3-fwd`) and comfy-kitchen's INT8 take part if t
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,10 +70,10 @@ def _ours(call: Operands) -> Iterator[tuple[str, Attend]]:
                 yield name, lambda c, launch=launch: launch(c.q, c.k, c.v, None, c.softmax_scale)
 
 
-def kernels(shapes: Mapping[str, tuple[int, ...]] = SHAPES, device: str = "cuda") -> Iterator[dict[str, Any]]:
-    for shape, (heads, queries, keys, width) in shapes.items():
+def kernels() -> Iterator[dict[str, Any]]:
+    for shape, (heads, queries, keys, width) in SHAPES.items():
         gaussian, hard = (
-            Operands(*synthetic(kind, heads, queries, keys, width, device)) for kind in ("gaussian", "hard")
+            Operands(*synthetic(kind, heads, queries, keys, width, "cuda")) for kind in ("gaussian", "hard")
         )
         rivals, errors = {}, {}
         for name, attend in (*_peers(), *_ours(gaussian)):

@@ -13,12 +13,10 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-Quiet = Callable[[], AbstractContextManager[Any]]
 # The speed-up over bf16 that a step must have on an H100, and the one aimed at.
 TARGETS = {
     "FLUX": (1.75, 1.85),
@@ -68,31 +66,30 @@ def usual_variants(name: str) -> list[str]:
     return ["bf16", "w8a8", *replayed, *attention, "stock_int8"]
 
 
-def _measure(name: str, variant: str, model: Any, architecture: Any, quiet: Quiet) -> tuple[Any, dict[str, Any]]:
+def _measure(name: str, variant: str, model: Any, architecture: Any) -> tuple[Any, dict[str, Any]]:
     """The first run loads the model, and the second lets replay find out what it gains."""
     import step_timing as timing
 
     timing.sample(model, architecture, 1)
     columns: dict[str, Any] = {}
     is_video = name.startswith("WAN")  # its steps are long and steady
-    with quiet():
-        if (variant.startswith("w8a8") or "+replay" in variant) and not is_video:
-            timing.sample(model, architecture, 8)
-        sampled = timing.sample(model, architecture, 3 if is_video else 9)
-        if name in _BOUND_BY_PYTHON and variant != "stock_int8":
-            seconds = []
-            for _ in range(2):  # Python's garbage collector may stop one for half a second
-                start = timing.now()
-                timing.sample(model, architecture, 3)
-                seconds.append(timing.now() - start)
-            columns["four_steps_ms"] = round(1e3 * min(seconds))
+    if (variant.startswith("w8a8") or "+replay" in variant) and not is_video:
+        timing.sample(model, architecture, 8)
+    sampled = timing.sample(model, architecture, 3 if is_video else 9)
+    if name in _BOUND_BY_PYTHON and variant != "stock_int8":
+        seconds = []
+        for _ in range(2):  # Python's garbage collector may stop one for half a second
+            start = timing.now()
+            timing.sample(model, architecture, 3)
+            seconds.append(timing.now() - start)
+        columns["four_steps_ms"] = round(1e3 * min(seconds))
     if target := {"w8a8": TARGETS, "w8a8+attention": ATTENTION_TARGETS}.get(variant, {}).get(name):
         columns |= dict(zip(("must", "aim"), target, strict=True))
     return sampled, columns
 
 
-def measure(names: Sequence[str], variants: Sequence[str] = (), quiet: Quiet = nullcontext) -> Iterator[dict[str, Any]]:
-    """For models with the same weights. `quiet` is entered around the timed part, for a GPU that is shared."""
+def measure(names: Sequence[str], variants: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """For models with the same weights."""
     import step_models
     import step_timing as timing
     import torch
@@ -106,7 +103,7 @@ def measure(names: Sequence[str], variants: Sequence[str] = (), quiet: Quiet = n
             for variant, name in (case for case in wanted if case[0].partition("+")[0] == base):
                 contenders.architecture = getattr(step_models, name)
                 model = contenders.get(variant)
-                sampled, columns = _measure(name, variant, model, contenders.architecture, quiet)
+                sampled, columns = _measure(name, variant, model, contenders.architecture)
                 case = {"model": name.lower(), "disabled": os.environ.get("W8A8_DISABLE", "")}
                 yield case | timing.row(variant, model, sampled, baselines.setdefault(name, sampled)) | columns
             model.unpin_all_weights()

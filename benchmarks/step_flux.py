@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from step_models import FLUX
-from step_timing import Quiet
-from step_variants import compare, whole_steps
+from step_variants import compare
 
 VARIANTS = (
     *("bf16", "bf16+compile"),
@@ -18,11 +15,6 @@ VARIANTS = (
 )
 
 
-def run(
-    variants: Sequence[str] = VARIANTS,
-    profiled: Sequence[str] = ("bf16", "w8a8"),
-    steps: int = 7,
-    quiet: Quiet = nullcontext,
-) -> list[dict[str, Any]]:
+def run() -> list[dict[str, Any]]:
     """Needs 40 GB of VRAM."""
-    return compare(FLUX, variants, whole_steps(steps), profiled, quiet)
+    return compare(FLUX, VARIANTS, steps=7, profiled=("bf16", "w8a8"))

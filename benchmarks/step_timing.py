@@ -8,7 +8,6 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ import torch
 from step_models import Architecture
 from torch import Tensor
 
-Quiet = Callable[[], AbstractContextManager[Any]]  # entered around the timed part, for a GPU that is shared
 _PROFILED_STEPS = 5  # a card that has rested runs its first step at a higher clock
 _KERNEL_KINDS = {  # the first match counts
     "attention": re.compile("flash|fmha|sdpa|attention", re.IGNORECASE),

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from typing import Any
 
 import step_models as models
@@ -22,7 +21,6 @@ NODE_OPTIONS: dict[str, dict[str, Any]] = {
     "w8a8_sparse": {"backend": "sparse"},
     "w8a8_int4_modulation": {"overrides": "*_mod.lin = int4_weight\n*.modulation.lin = int4_weight"},
 }
-Measure = Callable[[Any, Architecture], tuple[timing.Sampled, dict[str, Any]]]
 
 
 class Contenders:
@@ -91,17 +89,15 @@ def warm_up(architecture: Architecture, variants: Sequence[str], home: torch.dev
     return costs
 
 
-def _rows(
-    contenders: Contenders, variants: Sequence[str], measure: Measure, profiled: Sequence[str]
-) -> list[dict[str, Any]]:
+def _rows(contenders: Contenders, variants: Sequence[str], steps: int, profiled: Sequence[str]) -> list[dict[str, Any]]:
     rows, baseline = {}, None
     for variant in variants:
         model = contenders.get(variant)
-        sampled, columns = measure(model, contenders.architecture)
+        sampled = timing.sample(model, contenders.architecture, steps)
         baseline = baseline or sampled
+        rows[variant] = timing.row(variant, model, sampled, baseline)
         if "+lora" in variant:
-            columns["error"] = None  # the baseline has no LoRA
-        rows[variant] = timing.row(variant, model, sampled, baseline) | columns
+            rows[variant]["error"] = None  # the baseline has no LoRA
         del model
     # Last, because launches stay slower once the profiler has been attached.
     for variant in filter(rows.__contains__, profiled):
@@ -111,21 +107,12 @@ def _rows(
 
 @torch.inference_mode()
 def compare(
-    architecture: Architecture,
-    variants: Sequence[str],
-    measure: Measure,
-    profiled: Sequence[str] = (),
-    quiet: timing.Quiet = nullcontext,
+    architecture: Architecture, variants: Sequence[str], steps: int, profiled: Sequence[str]
 ) -> list[dict[str, Any]]:
     """A row for each variant, all resident on the GPU. Speed-up and error are against the first."""
     home = timing.keep_models_on_gpu()
     costs = warm_up(architecture, variants, home)
     timing.release()
-    with quiet():
-        rows = _rows(Contenders(architecture, home), variants, measure, profiled)
-        timing.release()
+    rows = _rows(Contenders(architecture, home), variants, steps, profiled)
+    timing.release()
     return [row | costs[row["variant"]] for row in rows]
-
-
-def whole_steps(count: int) -> Measure:
-    return lambda model, architecture: (timing.sample(model, architecture, count), {})

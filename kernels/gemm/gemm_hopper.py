@@ -8,7 +8,7 @@ import torch
 
 from ..include.wgmma import wgmma_wrapper
 from ..runtime import driver, nvrtc
-from ..runtime.device import Card
+from ..runtime.device import HOPPER_SHARED, Card
 from ..runtime.nvrtc import HALF_NAMES
 from ..runtime.params import Params
 from ..runtime.table import Launch
@@ -16,7 +16,6 @@ from .epilogue_cuda import FIELDS, cuda_gemm, fits
 from .table import Gemm
 
 WIDTHS = (256, 224, 192, 160, 128, 64)
-SHARED_BYTES = 227 << 10
 PARAMS = Params(("TensorMap", "a b t up"), *FIELDS)
 BAND = 8  # row tiles; a wave of 66 clusters then covers a near square, which reads the least
 _EPILOGUE_BYTES = 128 * 80 + 128  # staging and barriers
@@ -32,7 +31,7 @@ def configs(problem: Gemm, card: Card) -> list[int]:
 
 
 def source(width: int, problem: Gemm) -> str:
-    stages = min((SHARED_BYTES - _EPILOGUE_BYTES - 16 * width) // (128 * (128 + width)), 8)
+    stages = min((HOPPER_SHARED - _EPILOGUE_BYTES - 16 * width) // (128 * (128 + width)), 8)
     return ring_source("gemm/gemm_hopper.cu", width, stages, problem)
 
 
@@ -62,12 +61,12 @@ def ring_source(file: str, width: int, stages: int, problem: Gemm) -> str:
         WIDTH=width,
         STAGES=stages,
         RANK_STEPS=4 if problem.rank > 32 else 2 if problem.rank else 0,
-        SHARED_BYTES=SHARED_BYTES,
+        SHARED_BYTES=HOPPER_SHARED,
     )
 
 
 def ring_launch(text: str, name: str, width: int, problem: Gemm, device: torch.device) -> Launch:
-    function = driver.Function(text, name, device, 384, SHARED_BYTES, overlap=True)
+    function = driver.Function(text, name, device, 384, HOPPER_SHARED, overlap=True)
     start = function.bind(2 * min(_tiles(problem, width), function.resident_clusters(2)), PARAMS)
 
     def pair(left: int, right: int, size: int, depth: int) -> tuple[bytes, ...]:

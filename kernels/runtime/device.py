@@ -12,6 +12,7 @@ import torch
 
 SWITCHES = ("hopper", "cuda", "triton", "replay")
 GEFORCE_SHARED = 99 << 10
+HOPPER_SHARED = 227 << 10
 
 
 def disabled() -> frozenset[str]:

@@ -10,13 +10,12 @@ from ..gemm.epilogue_cuda import FIELDS, cuda_gemm
 from ..gemm.table import Gemm
 from ..include.wgmma import sparse_wgmma_wrapper, wgmma_wrapper
 from ..runtime import driver, nvrtc
-from ..runtime.device import Card
+from ..runtime.device import HOPPER_SHARED, Card
 from ..runtime.params import Params
 from ..runtime.table import Launch
 from .slab import BLOCK_FEATURES, SLAB, STEP_K, band, count_tiles, slab_fits, slab_macros
 
 TOKENS = (208, 192, 176, 144, 128, 96, 64)  # in a tile. A cluster takes two tiles.
-SHARED_BYTES = 227 << 10
 PARAMS = Params(("TensorMap", "a b meta t up residual_map out_map"), *FIELDS)
 
 
@@ -44,14 +43,14 @@ def source(tokens: int, problem: Gemm) -> str:
         prelude=sparse_wgmma_wrapper("wgmma_sparse", tokens) + wgmma_wrapper("wgmma_half", tokens, macros["HALF"]),
         BLOCK_TOKENS=tokens,
         STAGES=_stages(tokens),
-        SHARED_BYTES=SHARED_BYTES,
+        SHARED_BYTES=HOPPER_SHARED,
         **macros,
     )
 
 
 def build(tokens: int, problem: Gemm, device: torch.device) -> Launch:
     m, n, k, rank, size = problem.m, problem.n, problem.k, problem.rank, problem.dtype.itemsize
-    function = driver.Function(source(tokens, problem), "w8a8_sparse_wgmma", device, 384, SHARED_BYTES, overlap=True)
+    function = driver.Function(source(tokens, problem), "w8a8_sparse_wgmma", device, 384, HOPPER_SHARED, overlap=True)
     start = function.bind(2 * min(count_tiles(problem, 2 * tokens), function.resident_clusters(2)), PARAMS)
 
     # All maps count in bytes, and swizzle by the width of their box.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...kernels.runtime.log import warn_once
+from ...ops.text import examples
 from . import replay
 from .after_run import SamplerRun
 from .layer import quantized_layers
@@ -75,5 +76,5 @@ def report_float_use(model: torch.nn.Module) -> None:
 
 
 def _listed(tags: Sequence[LayerTag]) -> str:
-    names = ", ".join(tag.name for tag in tags[:3]) + (", ..." if len(tags) > 3 else "")
+    names = examples([tag.name for tag in tags])
     return f"{len(tags)} quantized layer{'s' if len(tags) > 1 else ''} ({names})"

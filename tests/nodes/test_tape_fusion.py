@@ -14,6 +14,7 @@ from torch import nn
 
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused, layer, residency
+from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.ops.eager import EagerRunner
 from comfyui_w8a8.ops.weights import LowRank
 from support import blocks, models, patching, unseen
@@ -80,7 +81,9 @@ def test_on_the_packs_own_kernels(name):
     block, arguments, keywords = unseen.build(name, torch.bfloat16, scheme="int8_convrot")
     fused.apply(block)
     first, _, taped = (unseen.call(block, arguments, keywords).result for _ in range(3))
-    assert any(kernel.startswith("gemm") for layer in unseen.layers(block).values() for kernel in layer.runner.kernels)
+    assert any(
+        kernel.startswith("gemm") for layer in quantized_layers(block).values() for kernel in layer.runner.kernels
+    )
     assert torch.equal(first, taped) and models.relative_error(taped, unseen.call(*unseen.build(name)).result) < 0.05
     assert not any(outcome.unfused or outcome.distrusted for outcome in outcomes(block))
 
@@ -221,7 +224,7 @@ def test_loras_and_float_layers():
     fused.apply(block)
     assert counts(assert_same(block, arguments, keywords))[:4] == (2, 1, 2, 2)
     before = unseen.call(block, arguments, keywords).result
-    for seed, each in enumerate(unseen.layers(block).values()):
+    for seed, each in enumerate(quantized_layers(block).values()):
         factors = noise(16, each.in_features, seed=seed), noise(each.out_features, 16, seed=seed)
         each.set_side(LowRank(*(0.05 * factor.to(blocks.DEVICE) for factor in factors)))
     block.attn1.q_norm.weight_function = [lambda weight: weight * 2]
@@ -256,7 +259,7 @@ def test_an_offloaded_weight_is_fetched_once_a_call(name, monkeypatch):
     assert offloaded.work["activations" if name == "t5" else "norms"]  # no norm of T5 is fused
     assert offloaded.work == resident.work and torch.equal(offloaded.result, resident.result)
     assert events[::2] == events[1::2]  # each is given back before the next is fetched
-    assert Counter(events[::2]) == Counter(unseen.layers(block).values())
+    assert Counter(events[::2]) == Counter(quantized_layers(block).values())
 
 
 def test_a_kept_weight_is_given_back_when_its_block_fails(monkeypatch):

@@ -13,6 +13,7 @@ from comfyui_w8a8.kernels.qk_rope import table
 from comfyui_w8a8.kernels.runtime.table import noise
 from comfyui_w8a8.nodes.host import fused, layer
 from comfyui_w8a8.nodes.host.fused.taping import heads, premises
+from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.ops.weights import LowRank
 from support import blocks, models, patching, unseen
 from support.toy_block import TOKENS, WIDTH, Block, inputs
@@ -83,7 +84,7 @@ def test_layers_that_write_to_the_joined_tensors_follow_their_weights(change, mo
     arguments, fetched, acquire = of_one_item(arguments), [], layer.acquire
     fused.apply(block)
     unseen.assert_same(block, arguments, {})
-    projections = unseen.layers(block.attn).values()
+    projections = quantized_layers(block.attn).values()
     for seed, each in enumerate(projections):
         if change == "lora":
             each.set_side(

@@ -118,12 +118,12 @@ def kernel_calls():
 
 
 @contextlib.contextmanager
-def fetching_a_block_ahead(model, device=None):
+def fetching_a_block_ahead(model):
     """Each block of a Flux starts the copies of the next one."""
     network = model.model.diffusion_model
 
     def fetch(block, *_):
-        residency.prefetch(quantized_layers(block).values(), device or model.load_device, 1 << 28)
+        residency.prefetch(quantized_layers(block).values(), model.load_device, 1 << 28)
 
     with contextlib.ExitStack() as hooks:
         for block, following in itertools.pairwise([*network.double_blocks, *network.single_blocks]):

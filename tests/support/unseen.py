@@ -18,7 +18,6 @@ from comfyui_w8a8.kernels.qk_rope import table as qk_rope
 from comfyui_w8a8.nodes.host import fused
 from comfyui_w8a8.nodes.host.fused import taping
 from comfyui_w8a8.nodes.host.input_act import route_input_act
-from comfyui_w8a8.nodes.host.layer import quantized_layers
 from comfyui_w8a8.ops.eager import EagerRunner
 from support import blocks, later_blocks, models, patching
 
@@ -130,9 +129,6 @@ def call(block, arguments, keywords):
         result = block(*arguments, **keywords)
     work = Counter(name for facts in seen.values() for name, present in facts.items() if present)
     return Call(torch.cat(flat((result, arguments))), work)
-
-
-layers = quantized_layers
 
 
 def assert_same(block, arguments, keywords, calls=3):
