@@ -2,7 +2,9 @@ import comfy.model_management
 import comfy.utils
 import pytest
 import torch
+from comfy.samplers import sampler_object
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_custom_sampler import Noise_RandomNoise
 from comfy_extras.nodes_easycache import EasyCacheNode, LazyCacheNode
 from test_patch_clip import PROMPT, encode, random_encoder
 from test_patch_inputs import plain_fp8, scaled_fp8
@@ -146,6 +148,14 @@ def test_the_probes_show_progress_and_can_be_cancelled(monkeypatch):
 def test_sigmas_set_the_steps_and_the_call_that_is_probed():
     stats = calibrated(flux(), steps=20, sigmas=torch.tensor([1.0, 0.9, 0.8]), probes=1)
     assert stats.layers["double_blocks.0.img_mlp.0"].calls == 2 and stats.has_sensitivity
+
+
+def test_a_sampler_and_noise_replace_the_widgets():
+    model, name = flux(), "double_blocks.0.img_mlp.0"
+    wired = calibrated(model, seed=1, sampler=sampler_object("heun"), noise=Noise_RandomNoise(7), probes=0)
+    typed, other = (calibrated(model, seed=seed, sampler_name="heun", probes=0) for seed in (7, 1))
+    assert wired.layers[name].calls == typed.layers[name].calls > calibrated(model, probes=0).layers[name].calls
+    assert wired.layers[name].peak == typed.layers[name].peak != other.layers[name].peak
 
 
 @pytest.mark.parametrize("kind", ["clip", "qwen"])

@@ -4,7 +4,9 @@ import json
 import re
 
 import pytest
+import safetensors.torch
 
+from support import models
 from support.graph import inputs_of
 
 MARKUP = "<b>bold</b>"
@@ -118,7 +120,7 @@ def test_a_report_is_current_or_says_that_it_is_old(editor, bench, renderer, tmp
     editor.report(patch, "OLD REPORT: from an earlier run")
 
 
-def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, tmp_path):
+def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, renderer, tmp_path):
     patch = "W8A8Patch"
     bench.sample(bench.add(patch, model=bench.load(), backend="dequant"))
     editor.open(bench.nodes)
@@ -142,7 +144,7 @@ def test_what_a_run_said_is_current_or_says_that_it_is_old(editor, bench, tmp_pa
     editor.shown(patch, r"Last run, in KSampler #10\d+:.*over 2 steps")
 
 
-def test_the_attention_node_says_where_the_calls_went(editor, bench, tmp_path):
+def test_the_attention_node_says_where_the_calls_went(editor, bench, renderer, tmp_path):
     node = "W8A8Attention"
     bench.sample(bench.add(node, model=bench.load(), exact_steps=1))
     editor.open(bench.nodes)
@@ -192,6 +194,27 @@ def test_calibrate_save_and_compare(editor, bench, renderer, tmp_path):
     editor.run()
     editor.report("W8A8Compare", "OLD REPORT")
     editor.report("W8A8Calibrate", "Calibrated")
+
+
+def test_the_other_nodes_show_their_reports(editor, bench, renderer, tmp_path):
+    tensors = {f"model.diffusion_model.{key}": value for key, value in models.state_dict("flux").items()}
+    safetensors.torch.save_file(tensors, bench.server.model_path("checkpoints", f"{renderer}.safetensors"))
+    bench.add("PreviewAny", source=bench.add("W8A8CheckpointLoader", ckpt_name=f"{renderer}.safetensors"))
+    calibration = bench.add("W8A8CalibrateCLIP", clip=bench.add("StandInCLIP"), prompts="a house", probes=0)
+    bench.add("W8A8SaveCalibration", calibration=calibration, filename_prefix=f"w8a8_calibrations/text_{renderer}")
+    bench.run()
+    loaded = bench.add("W8A8LoadCalibration", calibration_name=f"text_{renderer}_00001_.safetensors")
+    bench.add("PreviewAny", source=loaded)
+    bench.add("W8A8Doctor")
+    editor.load(bench.nodes)
+    editor.edit("W8A8Doctor", "node.pos = [1100, 100]")
+    editor.page.evaluate("app.canvas.ds.scale = 0.65; app.canvas.ds.offset = [100, 100]")
+    editor.run()
+
+    editor.report("W8A8CheckpointLoader", ".*Quantized")
+    assert editor.report("W8A8CalibrateCLIP", "Calibrated") and editor.report("W8A8LoadCalibration", "Calibrated")
+    editor.report("W8A8Doctor", ".*dequant")
+    editor.page.screenshot(path=tmp_path / "others.png")
 
 
 def test_a_taller_node_gives_its_room_to_the_report(editor, bench, tmp_path):
