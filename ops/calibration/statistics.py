@@ -114,7 +114,7 @@ class Calibration:
         rows = [stats.rows for stats in self.layers.values() if stats.rows]
         lines = [
             f"Calibrated {len(rows)} of {len(self.layers)} linear layers of {self.model}.",
-            f"Kept up to {max(rows, default=0)} input rows a layer, in {self.nbytes / 1e6:.0f} MB of RAM.",
+            f"Kept up to {max(rows, default=0)} input rows a layer, in {self.nbytes / 1e6:.1f} MB of RAM.",
         ]
         probed = {name: stats.sensitivity for name, stats in self.layers.items() if stats.sensitivity is not None}
         # Embedders and heads would always lead, and they stay in float anyway.
