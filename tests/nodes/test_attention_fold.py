@@ -281,7 +281,7 @@ def test_a_run_has_the_same_bits_and_the_same_account(seen, family):
     assert not seen["folded"] and lines[0].startswith("9 of 9 attention calls ran in INT8")
     seen.clear()
     assert torch.equal(models.sample(model, family, steps=3), expected) and last_run(model).lines() == lines
-    assert (seen["folded"], seen["written"]) == (6, 4)  # the guard sees the first step
+    assert (seen["folded"], seen["written"]) == (3, 8)  # the guard sees the first step and the third
 
 
 def test_replay_captures_the_fold(seen, monkeypatch, caplog):
