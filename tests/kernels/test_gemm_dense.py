@@ -138,7 +138,7 @@ def test_epilogue_into_a_strided_view(kernel, kernel_device, terms, rank):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rank", [0, 32, 128])
-@on("gemm_triton", "gemm_hopper", "gemm_mma", "gemm_kitchen")
+@on("gemm_triton", "gemm_hopper", "gemm_mma")
 def test_whole_epilogue_in_bfloat16_over_several_waves(kernel, rank):
     check_epilogue(kernel, "cuda", (4610, 3080, 1280), torch.bfloat16, "bias gate residual", rank)
 

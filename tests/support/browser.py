@@ -151,7 +151,8 @@ class Editor:
     def box(self, node_type):
         """The element that shows a node's report, in the renderer that is on."""
         node = self.node_id(node_type)
-        self.page.evaluate("(id) => { app.canvas.graph.getNodeById(id).widgets.at(-1).element.dataset.of = id }", node)
+        widget = "app.canvas.graph.getNodeById(id).widgets.find((each) => each.name === 'report')"
+        self.page.evaluate(f"(id) => {{ {widget}.element.dataset.of = id }}", node)
         return self.page.locator(f'[data-of="{node}"]:visible, [data-node-id="{node}"] [data-w8a8-report]:visible')
 
     def report(self, node_type, pattern):
