@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import time
 from contextlib import ExitStack
@@ -35,15 +36,21 @@ class _Example(NamedTuple):
     y: Tensor
 
 
+def _empty_card() -> None:
+    """So that neither model is timed with less VRAM than the other."""
+    gc.collect()  # a model that is collected while ComfyUI goes through its list makes that raise an IndexError
+    comfy.model_management.unload_all_models()
+
+
 def compare(reference: Any, candidate: Any, sampling: Sampling, vae: Any = None) -> Comparison:
     formats = [model.get_model_object("latent_format") for model in (reference, candidate)]
     if type(formats[0]) is not type(formats[1]):
         names = " and ".join(type(fmt).__name__ for fmt in formats)
         raise ValueError(f"W8A8: reference and candidate make different kinds of latent ({names}).")
-    comfy.model_management.unload_all_models()  # so that neither is timed with less VRAM than the other
+    _empty_card()
     examples = _record_layers(reference, sampling)
     first, notes = _timed(reference, sampling), _attention_lines("Reference", last_run(reference))
-    comfy.model_management.unload_all_models()
+    _empty_card()
     layers = _layer_errors(candidate, sampling, examples)
     second, attention = _timed(candidate, sampling), last_run(candidate)
     layers = _in_running_order([*_attention_errors(attention), *layers], list(examples))
