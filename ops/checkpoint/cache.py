@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.runtime.device import disabled
+from ...kernels.runtime.disk_cache import read_entry, write_entry
 from ...kernels.runtime.log import log
 from ..convert.losses import Loss
 from ..convert.pipeline import Conversion
@@ -26,7 +27,7 @@ from ..text import printable
 from ..weights import TENSOR_FIELDS, QuantWeight
 from .cache_folder import Cancel, NotCachedError, Slot, digest, is_whole, size_limit
 from .config import config_tensor
-from .container import CheckpointError, Span, TensorFile, raw_bytes
+from .container import CheckpointError, Span, TensorFile, raw_bytes, stamp_of
 from .pack_layout import stored_bytes
 from .writer import WriteError, write_tensors
 
@@ -61,6 +62,7 @@ class Host(NamedTuple):
     map: Callable[[Path], Mapping[str, Tensor]]  # opens a file as it opens models; raises CheckpointError
     begin: Callable[[], Callable[[], object]]  # makes room on the device, and returns what to call at each layer
     cancel: Cancel
+    boot: int  # differs after the computer has been restarted
 
 
 def use_cache(conversion: Conversion, source: TensorFile, host: Host) -> str:
@@ -74,7 +76,8 @@ def use_cache(conversion: Conversion, source: TensorFile, host: Host) -> str:
     plans = [conversion.plans[name] for name in conversion.pending]
     files = [path.resolve() for path in source.stamps]
     slot = Slot.of(files[0], digest(files, recipe(plans, conversion.options), _calibration(conversion), device))
-    state = digest(VERSION, _CODE, str(torch.__version__), sorted(disabled()), host.version, _fingerprint(source))
+    software = VERSION, _CODE, str(torch.__version__), sorted(disabled()), host.version
+    state = digest(*software, _fingerprint(source.stamps))
     try:
         limit = size_limit()
         entry, how = _find_or_write(conversion, slot, state, limit, host)
@@ -101,7 +104,7 @@ def _find_or_write(conversion: Conversion, slot: Slot, state: str, limit: float,
 
     def find() -> Path | None:
         for entry in slot.entries(state):
-            if entry not in tried and is_whole(entry, host.cancel) and _take(conversion, entry, host):
+            if entry not in tried and _is_sound(entry, host) and _take(conversion, entry, host):
                 return entry
             tried.add(entry)
         return None
@@ -118,10 +121,29 @@ def _find_or_write(conversion: Conversion, slot: Slot, state: str, limit: float,
             entry = slot.publish(_write(conversion, slot.draft(), host), state, host.cancel)
         finally:
             slot.clear(".partial")
+        _is_sound(entry, host, checked=True)
         if not _take(conversion, entry, host):
             slot.clear()
             raise NotCachedError("the file was written, but cannot be opened")
     return entry, f"replaced {'a damaged' if tried else 'an outdated'} entry with" if stale else "wrote"
+
+
+def _is_sound(entry: Path, host: Host, checked: bool = False) -> bool:
+    """Its checksum is taken unless it has passed, as it is now, since the computer was started.
+
+    A write or a new file shows in its times or its number. What a power cut has lost shows only in the checksum.
+    """
+    try:
+        status = entry.stat()
+        mark = digest(host.boot, entry.name, status.st_ino, _fingerprint({entry: stamp_of(status)})).encode()
+    except (OSError, CheckpointError):
+        return False
+    name = f"checked-{digest(entry.parent)}"
+    if read_entry(name) != mark:
+        if not (checked or is_whole(entry, host.cancel)):
+            return False
+        write_entry(name, mark)
+    return True
 
 
 def _write(conversion: Conversion, path: Path, host: Host) -> Path:
@@ -166,10 +188,10 @@ def _size(conversion: Conversion) -> int:
     return size
 
 
-def _fingerprint(source: TensorFile) -> list[object]:
+def _fingerprint(stamps: Mapping[Path, tuple[int, int]]) -> list[object]:
     """Copies and archives keep a file's time, and a model's finetunes have its size. So some content counts too."""
     facts: list[object] = []
-    for path, stamp in source.stamps.items():
+    for path, stamp in stamps.items():
         size, crc = stamp[0], 0
         for start in range(0, size, size // _PROBES + 1):
             probe = Span(path, stamp, start, torch.uint8, (min(_PROBE_BYTES, size - start),))

@@ -20,6 +20,7 @@ FROM_COMFYUI = {
     "folder_paths",
     "latent_preview",
     "PIL",
+    "psutil",
 }
 
 

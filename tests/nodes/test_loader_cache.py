@@ -10,6 +10,7 @@ from pathlib import Path
 
 import comfy.model_management
 import comfy.utils
+import psutil
 import pytest
 import torch
 
@@ -158,6 +159,24 @@ def test_a_damaged_entry_is_rebuilt(where, folder, source, root, monkeypatch):
     second = start(folder, source)
     assert second[:2] == first[:2] and "replaced a damaged entry" in second[2]
     assert len(kept(root)) == 1 and not entry.exists()
+
+
+def test_the_checksum_is_taken_again_after_a_write_or_a_restart_of_the_computer(folder, source, root, monkeypatch):
+    first, checks = start(folder, source), []
+    monkeypatch.setattr(cache, "is_whole", lambda *args: checks.append(1) or cache_folder.is_whole(*args))
+    assert start(folder, source)[3] == 0 and not checks
+    monkeypatch.setattr(psutil, "boot_time", lambda: 0.0)
+    assert start(folder, source)[3] == start(folder, source)[3] == 0 and len(checks) == 1
+    (entry,) = kept(root)
+    status = entry.stat()
+    with entry.open("r+b") as stream:  # in place, between two of the sampled stretches, and with its time put back
+        stream.seek(-1, os.SEEK_END)
+        last = stream.read(1)[0]
+        stream.seek(-1, os.SEEK_END)
+        stream.write(bytes([last ^ 1]))
+    os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
+    second = start(folder, source)
+    assert second[:2] == first[:2] and "replaced a damaged entry" in second[2]
 
 
 def test_a_damaged_entry_that_windows_will_not_delete_is_passed_over(folder, source, root, monkeypatch):

@@ -12,6 +12,7 @@ import comfy.quant_ops
 import comfy.utils
 import comfyui_version
 import folder_paths
+import psutil
 import torch
 
 from ....ops.checkpoint.cache import Host, use_cache
@@ -111,7 +112,8 @@ def _cache_host(conversion: Conversion) -> Host:
 
     memory = comfy.model_management
     cancel = memory.throw_exception_if_processing_interrupted
-    return Host(comfyui_version.__version__, memory.get_torch_device(), may_pin(), _map, begin, cancel)
+    boot = int(psutil.boot_time()) // 10  # on Windows it wavers by a second
+    return Host(comfyui_version.__version__, memory.get_torch_device(), may_pin(), _map, begin, cancel, boot)
 
 
 def _worth_mapping(file: TensorFile, requantize: bool) -> bool:
