@@ -143,6 +143,12 @@ def test_whole_epilogue_in_bfloat16_over_several_waves(kernel, rank):
     check_epilogue(kernel, "cuda", (4610, 3080, 1280), torch.bfloat16, "bias gate residual", rank)
 
 
+@pytest.mark.gpu
+@on("gemm_kitchen")
+def test_comfy_kitchens_kernel_with_the_bias_that_it_takes(kernel):
+    check_epilogue(kernel, "cuda", (4610, 3080, 1280), torch.bfloat16, "bias", 0)
+
+
 @on(*MMA)
 def test_ragged_edges_with_every_term(kernel):
     for config in mma_configs():
